@@ -1,0 +1,1 @@
+"""The local stack: real Kubernetes and Temporal servers on loopback, for the demo, tests and benchmarks."""
