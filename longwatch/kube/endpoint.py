@@ -1,0 +1,142 @@
+"""The way to the API server: its address, the proxy before it, and whom to trust."""
+
+import base64
+import ipaddress
+import os
+import ssl
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import quote
+
+from kubernetes.aio.client.configuration import Configuration
+from kubernetes.aio.client.rest import RESTClientObject
+from yarl import URL
+
+from longwatch.kube.errors import ConfigError
+from longwatch.kube.kinds import Json
+from longwatch.kube.kubeconfig import Context, is_true
+
+
+class Endpoint:
+    def __init__(self, context: Context) -> None:
+        cluster = context.cluster
+        self.origin = context.origin
+        self.authority = pem(cluster, "certificate-authority", self.origin)
+        self.insecure = is_true(cluster.get("insecure-skip-tls-verify"))
+        if self.authority and self.insecure:
+            raise ConfigError(
+                f"{self.origin} has both a certificate-authority and insecure-skip-tls-verify: keep one"
+            )
+        url = _url(cluster.get("server", ""), "https", f"the server of {self.origin}")
+        self.server = str(url.with_user(None).with_query(None).with_fragment(None)).rstrip("/")
+        self.secure = url.scheme == "https"
+        self.server_name: str | None = cluster.get("tls-server-name") if self.secure else None
+        proxy = cluster.get("proxy-url") or environment_proxy(url, os.environ)
+        source = (
+            f"the proxy-url of {self.origin}" if "proxy-url" in cluster else f"{url.scheme.upper()}_PROXY"
+        )
+        self.proxy = _url(proxy, "http", source) if proxy else None
+        # Compression costs both sides more than it saves unless the network is slow.
+        self.compress = not is_true(cluster.get("disable-compression")) and not _is_loopback(url.host or "")
+
+    def tls(self, certificate: bytes | None) -> ssl.SSLContext:
+        """A TLS context that presents `certificate`, a PEM chain followed by its key."""
+        settings = Configuration()
+        settings.verify_ssl = not self.insecure
+        # Go, and so kubectl, accepts the authorities without key identifiers that many clusters have.
+        settings.disable_strict_ssl_verification = True
+        settings.ca_cert_data = self.authority.decode("ascii", "ignore") if self.authority else None
+        try:
+            context: ssl.SSLContext = RESTClientObject(settings).ssl_context
+        except (ssl.SSLError, ValueError):
+            raise ConfigError(
+                f"the certificate-authority of {self.origin} is not a PEM certificate"
+            ) from None
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        if certificate:
+            # OpenSSL takes a key only from a file. This one is private and gone at once.
+            with tempfile.TemporaryDirectory(
+                dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+            ) as folder:
+                Path(folder, "client.pem").write_bytes(certificate)
+                try:
+                    context.load_cert_chain(Path(folder, "client.pem"), password="")
+                except ssl.SSLError:
+                    fault = "are not a matching, unencrypted PEM pair"
+                    raise ConfigError(f"the client certificate and key of {self.origin} {fault}") from None
+        return context
+
+
+def pem(entry: Json, key: str, origin: str) -> bytes | None:
+    """What an entry gives inline as `<key>-data`, or in the file that `<key>` names."""
+    try:
+        if data := entry.get(f"{key}-data"):
+            return base64.b64decode("".join(data.split()), validate=True)
+        return Path(entry[key]).read_bytes().removeprefix(b"\xef\xbb\xbf") if key in entry else None
+    except OSError as error:
+        raise ConfigError(f"cannot read {entry[key]}, the {key} of {origin}: {error.strerror}") from None
+    except ValueError:
+        raise ConfigError(f"the {key}-data of {origin} is not base64: encode the whole PEM file") from None
+
+
+def impersonation(context: Context) -> list[tuple[str, str]]:
+    """The headers for a user's `as`, `as-uid`, `as-groups` and `as-user-extra`."""
+    user = context.user
+    headers = [("Impersonate-Group", str(group)) for group in user.get("as-groups", ())]
+    for key, values in user.get("as-user-extra", {}).items():
+        name = f"Impersonate-Extra-{quote(str(key), safe='')}"
+        headers += [(name, str(value)) for value in (values if isinstance(values, list) else [values])]
+    if "as-uid" in user:
+        headers.append(("Impersonate-Uid", user["as-uid"]))
+    if "as" in user:
+        headers.append(("Impersonate-User", user["as"]))
+    elif headers:
+        raise ConfigError(f"{context.origin} impersonates a uid, groups or extras but no user: set `as`")
+    if not all(value.isprintable() for _, value in headers):
+        raise ConfigError(f"{context.origin} has a control character in `as` or a field beside it: remove it")
+    return headers
+
+
+def environment_proxy(server: URL, environ: Mapping[str, str]) -> str | None:
+    """The proxy that Go's rules choose, with the CIDR ranges in NO_PROXY that clusters rely on."""
+
+    def setting(name: str) -> str:
+        return environ.get(name.upper()) or environ.get(name) or ""
+
+    host = (server.host or "").lower()
+    exceptions = filter(None, (entry.strip() for entry in setting("no_proxy").lower().split(",")))
+    if _is_loopback(host) or any(_exempts(entry, host, server.port) for entry in exceptions):
+        return None
+    return setting(f"{server.scheme}_proxy") or None
+
+
+def _exempts(entry: str, host: str, port: int | None) -> bool:
+    if entry == "*":
+        return True
+    entry = entry.removesuffix(f":{port}") if entry.count(":") == 1 or entry.startswith("[") else entry
+    try:
+        return ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip("[]"), strict=False)
+    except ValueError:
+        domain = entry.removeprefix("*")
+        return host.endswith(domain) if domain.startswith(".") else f".{host}".endswith(f".{entry}")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _url(text: str, scheme: str, what: str) -> URL:
+    # The text is never quoted, since a URL can hold a password.
+    try:
+        url = URL(text if "://" in text else f"{scheme}://{text}")
+    except ValueError:
+        url = URL()
+    if not url.host:
+        raise ConfigError(f"{what} is missing or not a URL: write it as {scheme}://host:port")
+    if url.scheme not in ("http", "https"):
+        raise ConfigError(f"{what} uses {url.scheme}, which is not supported: use an http or https URL")
+    return url

@@ -1,0 +1,76 @@
+"""What can go wrong. Each error reads as one line, and holds no credential and no request body."""
+
+
+def one_line(text: str, limit: int = 600) -> str:
+    """Make text from elsewhere safe for a log or a terminal."""
+    words = " ".join("".join(c if c.isprintable() else " " for c in text[: limit * 4]).split())
+    return words if len(words) <= limit else words[: limit - 3] + "..."
+
+
+class KubeError(Exception):
+    """The base of every error that the client raises."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(one_line(text, 1000))
+
+
+class ConfigError(KubeError):
+    """The kubeconfig is missing or unusable, or its credentials could not be had."""
+
+
+class Unreachable(KubeError):
+    """No complete answer came. A write that ends so may or may not have been made."""
+
+
+class Unreadable(KubeError):
+    """An answer is not what was asked for, or an object does not fit its model."""
+
+
+class InvalidName(KubeError):
+    """A name or namespace is no legal path segment. Nothing was sent."""
+
+
+class OutOfScope(KubeError):
+    """The request is for a namespace that the client was not given. Nothing was sent."""
+
+
+class ApiError(KubeError):
+    """The server refused. `status` is the HTTP code; `reason` and `message` are the server's."""
+
+    def __init__(self, text: str, status: int = 0, reason: str = "", message: str = "") -> None:
+        super().__init__(text)
+        self.status = status
+        self.reason = reason
+        self.message = message
+
+
+class NotFound(ApiError):
+    """The object, or the namespace to create it in, does not exist."""
+
+
+class KindMissing(ApiError):
+    """The server does not serve the kind or subresource. This says nothing about the object."""
+
+
+class Conflict(ApiError):
+    """The object is no longer the one that was read."""
+
+
+class AlreadyExists(Conflict):
+    """The name is taken."""
+
+
+class Expired(ApiError):
+    """The server no longer has the resource version that was asked for."""
+
+
+class Invalid(ApiError):
+    """The request or the object is malformed, so sending it again will not help."""
+
+
+class Forbidden(ApiError):
+    """RBAC or admission refused the request."""
+
+
+class Unauthorized(ApiError):
+    """The server does not accept the credentials, even after a refresh."""

@@ -1,0 +1,43 @@
+"""The `oidc` auth-provider, which kubernetes.aio implements."""
+
+import asyncio
+
+from kubernetes.aio.client.configuration import Configuration
+from kubernetes.aio.config.kube_config import KubeConfigLoader
+
+from longwatch.kube.errors import ConfigError
+from longwatch.kube.kubeconfig import Context
+
+_TIMEOUT = 30.0
+
+
+class Provider:
+    def __init__(self, context: Context) -> None:
+        provider = context.user["auth-provider"]
+        if provider.get("name") != "oidc":
+            raise ConfigError(
+                f"{context.origin} uses auth-provider {provider.get('name')!r}, which kubectl has dropped too: "
+                "switch to its exec plugin, such as gke-gcloud-auth-plugin or kubelogin"
+            )
+        self._origin = context.origin
+        self._loader = KubeConfigLoader(
+            {
+                "current-context": "only",
+                "contexts": [{"name": "only", "context": {"cluster": "only", "user": "only"}}],
+                "clusters": [{"name": "only", "cluster": {"insecure-skip-tls-verify": False}}],
+                "users": [{"name": "only", "user": {"auth-provider": provider}}],
+            }
+        )
+
+    async def token(self) -> str:
+        """The id-token, renewed with the refresh-token if it is about to expire. The file is not rewritten."""
+        settings = Configuration()
+        try:
+            async with asyncio.timeout(_TIMEOUT):
+                await self._loader.load_and_set(settings)
+        except Exception as error:
+            # The library raises many types, and their text can quote the issuer's answer.
+            raise ConfigError(
+                f"cannot renew the oidc id-token of {self._origin} ({type(error).__name__}): log in again"
+            ) from None
+        return str(settings.api_key["BearerToken"]).removeprefix("Bearer ")

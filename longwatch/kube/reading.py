@@ -1,0 +1,107 @@
+"""Reading collections page by page, for the client and the informer alike."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import orjson
+
+from longwatch.kube.errors import Unreadable
+from longwatch.kube.kinds import Json, Kind
+from longwatch.kube.selectors import Selector, field_query
+from longwatch.kube.targets import Target
+
+if TYPE_CHECKING:
+    from longwatch.kube.transport import Transport
+
+FIRST_PAGE = 500
+# Every page costs the server a scan of what remains, and costs us several times its size in memory.
+PAGE_BYTES = 4 * 2**20
+_LARGEST_PAGE = 10_000
+# A little more than the server's own limit of 60 s, so that its explanation arrives first.
+_TIMEOUT = 65.0
+
+
+@dataclass(frozen=True)
+class Page:
+    objects: list[Json]
+    resource_version: str
+
+
+def selection(labels: str | Selector | None, fields: str | Mapping[str, str] | None) -> dict[str, str]:
+    query = {"labelSelector": str(labels or ""), "fieldSelector": field_query(fields or "")}
+    return {key: value for key, value in query.items() if value}
+
+
+def accept(metadata_only: bool, shape: str = "PartialObjectMetadata") -> str:
+    # Aggregated APIs may not offer the short form, so the full one stays acceptable.
+    return (
+        f"application/json;as={shape};g=meta.k8s.io;v=v1,application/json"
+        if metadata_only
+        else "application/json"
+    )
+
+
+def decode(target: Target, content: bytes) -> Json:
+    try:
+        decoded = orjson.loads(content)
+    except orjson.JSONDecodeError:
+        decoded = None
+    if not isinstance(decoded, dict):
+        raise Unreadable(
+            f"cannot {target}: the answer is not a JSON object; check that the URL is an API server's"
+        )
+    return decoded
+
+
+def typed(kind: Kind, obj: Json) -> Json:
+    """Name the kind, which the server leaves out of list items and replaces in metadata-only answers."""
+    obj["apiVersion"], obj["kind"] = kind.api_version, kind.name
+    return obj
+
+
+async def pages(
+    transport: "Transport",
+    target: Target,
+    query: dict[str, str],
+    *,
+    metadata_only: bool,
+    cached: bool = False,
+    timeout: float = _TIMEOUT,
+) -> AsyncGenerator[Page]:
+    """One snapshot of a collection; the server works on the next page while the caller has this one."""
+
+    async def fetch(position: dict[str, str]) -> bytes:
+        media = accept(metadata_only, "PartialObjectMetadataList")
+        return await transport.request(target, query | position, accept=media, timeout=min(timeout, _TIMEOUT))
+
+    content = await fetch({"resourceVersion": "0"} if cached else {"limit": str(FIRST_PAGE)})
+    while True:
+        page, token = _page(target, content)
+        if not token:
+            yield page
+            return
+        limit = min(max(len(page.objects) * PAGE_BYTES // len(content), 50), _LARGEST_PAGE)
+        ahead = asyncio.create_task(fetch({"limit": str(limit), "continue": token}))
+        try:
+            del content
+            await asyncio.sleep(0)
+            yield page
+            del page
+            content = await ahead
+        finally:
+            if not ahead.cancel() and not ahead.cancelled():
+                ahead.exception()
+
+
+def _page(target: Target, content: bytes) -> tuple[Page, str | None]:
+    answer = decode(target, content)
+    try:
+        objects = [typed(target.kind, obj) for obj in answer["items"] or ()]
+        return Page(objects, answer["metadata"].get("resourceVersion", "")), answer["metadata"].get(
+            "continue"
+        )
+    except (KeyError, TypeError, AttributeError):
+        # Taking it for an empty list would make every object look deleted.
+        raise Unreadable(f"cannot {target}: the answer is not a list of objects") from None

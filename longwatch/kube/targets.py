@@ -1,0 +1,71 @@
+"""What a request is about, and the one place where names become a URL."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from urllib.parse import quote
+
+from longwatch.kube.errors import InvalidName
+from longwatch.kube.kinds import Kind
+
+_PLAIN = re.compile(r"[A-Za-z0-9][-A-Za-z0-9._]{0,252}")
+# RBAC names are not DNS names and have no limit of their own; this one keeps URLs within proxies' limits.
+_LONGEST = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    verb: str
+    kind: Kind
+    namespace: str | None = None
+    name: str | None = None
+    subresource: str | None = None
+
+    @property
+    def resource(self) -> str:
+        """The resource as RBAC messages spell it: `deployments.apps/scale`."""
+        group = self.kind.group
+        return _joined("/", _joined(".", self.kind.plural, group), self.subresource)
+
+    def path(self) -> str:
+        """The escaped path. Raises InvalidName rather than address anything but this target."""
+        path = _root(self.kind.api_version)
+        if self.namespace is not None:
+            path += "/namespaces/" + _segment(self.namespace, "namespace")
+        path += "/" + _segment(self.kind.plural, "plural")
+        if self.verb in ("list", "watch") or (self.verb == "create" and self.subresource is None):
+            return path
+        path += "/" + _segment(self.name, "name")
+        return path if self.subresource is None else f"{path}/{_segment(self.subresource, 'subresource')}"
+
+    def __str__(self) -> str:
+        where = (
+            _joined("/", self.namespace, self.name)
+            if self.name
+            else self.namespace and f"in {self.namespace}"
+        )
+        return _joined(" ", self.verb, self.resource, where)
+
+
+def _joined(separator: str, *parts: str | None) -> str:
+    return separator.join(filter(None, parts))
+
+
+@lru_cache(maxsize=256)
+def _root(api_version: str) -> str:
+    group, slash, version = api_version.rpartition("/")
+    root = "/apis/" + _segment(group, "API group") if slash else "/api"
+    return f"{root}/{_segment(version, 'API version')}"
+
+
+def _segment(text: object, what: str) -> str:
+    if not isinstance(text, str) or not text:
+        raise InvalidName(f"a {what} is needed, not {text!r:.80}")
+    if _PLAIN.fullmatch(text):
+        return text
+    if text in (".", "..") or "/" in text or "%" in text or not text.isprintable() or len(text) > _LONGEST:
+        raise InvalidName(
+            f"{text!r:.80} is no legal {what}: it must be at most {_LONGEST} printable characters "
+            "without '/' or '%', and not '.' or '..'"
+        )
+    return quote(text, safe="")

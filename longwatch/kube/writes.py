@@ -1,0 +1,60 @@
+"""Writes as the engine sees them, and the preconditions that they carry."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from longwatch.kube.kinds import Json, Kind
+
+
+@dataclass(frozen=True)
+class Write:
+    verb: str
+    kind: Kind
+    namespace: str | None
+    name: str
+    subresource: str | None
+    body: Any = field(repr=False)
+
+    def __str__(self) -> str:
+        what = "/".join(filter(None, (self.kind.name, self.subresource)))
+        return f"{self.verb} {what} {'/'.join(filter(None, (self.namespace, self.name)))}"
+
+    def imagined(self) -> Json:
+        """Stands in for the server's answer when the write is not sent."""
+        body = self.body if isinstance(self.body, dict) else {}
+        metadata = {
+            "name": self.name,
+            "uid": "dry-run",
+            "resourceVersion": "0",
+            **(body.get("metadata") or {}),
+        }
+        if self.namespace:
+            metadata["namespace"] = self.namespace
+        return {"apiVersion": self.kind.api_version, "kind": self.kind.name, **body, "metadata": metadata}
+
+
+@dataclass(frozen=True)
+class Interceptor:
+    before: Callable[[Write], None]
+    after: Callable[[Write], None]
+    send: bool = True
+
+
+def preconditions(uid: str | None, resource_version: str | None) -> Json:
+    if uid == "" or resource_version == "":
+        # The server reads an empty precondition as none, and would write to whatever is there.
+        raise ValueError(
+            "a uid or resource_version precondition is empty: pass the one that was read, or None"
+        )
+    return {key: value for key, value in (("uid", uid), ("resourceVersion", resource_version)) if value}
+
+
+def guarded(patch: Json | list[Json], required: Json) -> Json | list[Json]:
+    """The patch with its preconditions inside, which is the only place where the server takes them."""
+    if not required:
+        return patch
+    if isinstance(patch, list):
+        # A failed `test` operation looks like any other bad patch; setting the field gets a precise refusal.
+        return [*patch, *({"op": "add", "path": f"/metadata/{k}", "value": v} for k, v in required.items())]
+    return {**patch, "metadata": {**(patch.get("metadata") or {}), **required}}
