@@ -2,10 +2,12 @@
 
 import os
 import secrets
+import site
 from pathlib import Path
 
 import yaml
 
+from longwatch.local.binaries import user_cache
 from longwatch.local.endpoint import Endpoint, Json, wait_until
 from longwatch.local.ports import HOST, Ports
 
@@ -21,12 +23,16 @@ def environment(directory: Path, ports: Ports) -> dict[str, str]:
     }
     unproxied = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), HOST]))
     return inherited | {
+        # Only another home keeps the Temporal CLI from the user's presets. Caches and packages stay shared.
+        "HOME": str(directory),
+        "XDG_CONFIG_HOME": str(directory / ".config"),
+        "XDG_CACHE_HOME": str(user_cache()),
+        "PYTHONUSERBASE": site.getuserbase(),
         "KUBECONFIG": str(directory / "kubeconfig"),
         "KUBECACHEDIR": str(directory / "kubectl-cache"),
         "KUBERC": "off",
         "TEMPORAL_ADDRESS": f"{HOST}:{ports['temporal']}",
         "TEMPORAL_CONFIG_FILE": os.devnull,
-        "TEMPORAL_ENV_FILE": os.devnull,
         "LONGWATCH_UI_URL": ports.url("ui"),
         "AWS_ENDPOINT_URL": ports.url("moto"),
         "AWS_ACCESS_KEY_ID": "local",

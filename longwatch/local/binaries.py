@@ -25,6 +25,7 @@ class Package:
     version_arguments: tuple[str, ...] = ("--version",)
 
 
+_DOWNLOAD = Path(__file__).with_name("download.py")
 _KUBERNETES_SERVERS = ("kube-apiserver", "kube-controller-manager", "kube-scheduler")
 PACKAGES = {
     program: package
@@ -82,9 +83,12 @@ def _supplied(name: str) -> Path | None:
     return None
 
 
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+
+
 def _cache() -> Path:
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    return root / "longwatch" / f"{sys.platform}-{platform.machine()}"
+    return user_cache() / "longwatch" / f"{sys.platform}-{platform.machine()}"
 
 
 def _cached(name: str) -> Path:
@@ -117,7 +121,7 @@ def _download(packages: set[Package]) -> None:
     command: list[str | Path] = [
         sys.executable,
         "-P",
-        Path(__file__).with_name("download.py"),
+        _DOWNLOAD,
         staging,
         *specs,
     ]

@@ -62,7 +62,7 @@ class Stack:
         self._binaries = find_binaries(*_PROGRAMS)
         try:
             self._prepare()
-            early = ["etcd", "kube-apiserver", "temporal", *(["moto"] if self._aws else [])]
+            early = ["etcd", "kube-apiserver", "temporal", "kubelet", *(["moto"] if self._aws else [])]
             self._launch(*early)
             self._wait("etcd", "kube-apiserver")
             self._launch("kube-scheduler")

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+
+.PHONY: test lint demo soak bench
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: .venv/installed-demo
+	$(BIN)/longwatch demo $(DEMO_FLAGS)
+
+soak: .venv/installed-dev
+	$(BIN)/pytest -m soak
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
+
+# An environment made by another tool is kept, and only given pip. Python compiles what it imports,
+# so --no-compile saves the time that would go on the rest.
+define install
+	@test -x $(BIN)/python || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"Longwatch needs Python 3.11 or later. Name one: make PYTHON=python3.13")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@$(PIP) --version >/dev/null 2>&1 || $(BIN)/python -m ensurepip
+	$(PIP) install --quiet --no-compile $(1)
+endef
+
+.venv/installed-demo: pyproject.toml requirements-dev.txt
+	$(call install,--constraint requirements-dev.txt --editable '.[local]')
+	@touch $@
+
+.venv/installed-dev: pyproject.toml requirements-dev.txt
+	$(call install,--requirement requirements-dev.txt --editable .)
+	@touch $@ .venv/installed-demo
