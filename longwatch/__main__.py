@@ -1,0 +1,3 @@
+from longwatch.cli import main
+
+main()

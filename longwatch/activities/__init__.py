@@ -1,0 +1,1 @@
+"""How steps run, and each controller's reads and writes."""

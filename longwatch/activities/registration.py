@@ -1,0 +1,57 @@
+"""Wraps a controller's steps as Temporal activities."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import structlog
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from longwatch.activities.steps import StepRunner, step_names
+from longwatch.declaration import Controller
+from longwatch.wire import STEP_STOPPED, StepRequest, activity_name, decode, encode
+
+_HEARTBEAT = 2.0
+
+
+def activities_of(
+    controller: Controller, runner_for: Callable[[str], StepRunner]
+) -> list[Callable[..., Any]]:
+    """`runner_for` takes a task queue, since one plugin can be given to several workers."""
+    return [_activity(controller, step, runner_for) for step in step_names(controller)]
+
+
+def _activity(
+    controller: Controller, step: str, runner_for: Callable[[str], StepRunner]
+) -> Callable[..., Any]:
+    @activity.defn(name=activity_name(controller.name, step))
+    async def run_step(argument: dict[str, Any]) -> Any:
+        info, request = activity.info(), decode(StepRequest, argument)
+        heart = None if info.is_local else asyncio.create_task(_beat())
+        try:
+            with structlog.contextvars.bound_contextvars(
+                controller=controller.name, key=request.key, workflow_id=info.workflow_id, step=step
+            ):
+                result = await runner_for(info.task_queue).run(controller, step, request)
+        finally:
+            if heart:
+                heart.cancel()
+        if result.stopped:
+            # An error, so that the Web UI shows the step in red. Benign, since the pass logs it once.
+            raise ApplicationError(
+                result.error,
+                encode(result),
+                type=STEP_STOPPED,
+                non_retryable=True,
+                category=ApplicationErrorCategory.BENIGN,
+            )
+        return encode(result)
+
+    return run_step
+
+
+async def _beat() -> None:
+    while True:
+        await asyncio.sleep(_HEARTBEAT)
+        activity.heartbeat()

@@ -1,0 +1,167 @@
+"""From names on the command line to controllers, with their settings as flags."""
+
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
+from importlib import import_module
+from typing import Any
+
+import click
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+import longwatch.controllers
+from longwatch.cli.options import option, variable_of
+from longwatch.declaration import Controller, check_together
+from longwatch.durations import format_duration
+from longwatch.text import explain
+
+_SETTINGS = "longwatch.settings"
+
+
+def built_in() -> dict[str, Controller]:
+    names = [module.name for module in pkgutil.iter_modules(longwatch.controllers.__path__)]
+    return {name: getattr(import_module(f"longwatch.controllers.{name}"), name) for name in names}
+
+
+def find_controller(name: str) -> Controller:
+    """A built-in's name, or `module:name`. Raises ValueError naming the cause and the fix."""
+    if ":" in name:
+        return _import_controller(name)
+    if name not in built_in():
+        raise ValueError(
+            f"unknown controller {name!r}; choose {', '.join(built_in())} or your own module:name"
+        )
+    return built_in()[name]
+
+
+def find_controllers(names: str) -> list[Controller]:
+    found: list[Controller] = []
+    for name in filter(None, map(str.strip, names.split(","))):
+        found += built_in().values() if name == "all" else [find_controller(name)]
+    found = list(dict.fromkeys(found))
+    check_together(found)
+    return found
+
+
+def controllers_option(**attributes: Any) -> Any:
+    return option(
+        "--controllers",
+        type=find_controllers,
+        metavar="NAMES",
+        help=f"Some of {', '.join(built_in())}; all; or module:name for your own. Separate them with commas.",
+        **({"required": "default" not in attributes} | attributes),
+    )
+
+
+class WithSettings(click.Command):
+    """A command that takes a flag for each setting of the built-ins, and of the user's controllers.
+
+    The callback does not receive these flags: it passes its controllers through `configured`.
+    """
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        self.params = [param for param in self.params if param.callback is not _collect]
+        taken = {name for param in self.params for name in param.opts} | {"--help"}
+        flags: dict[str, tuple[FieldInfo, list[str]]] = {}
+        for controller in dict.fromkeys([*built_in().values(), *self._users_controllers(ctx, args)]):
+            for name, field in type(controller.settings).model_fields.items():
+                if _flag(name) in taken:
+                    raise click.ClickException(
+                        f"{controller.name} cannot have a setting {name}: {_flag(name)} is taken"
+                    )
+                flags.setdefault(name, (field, []))[1].append(controller.name)
+        self.params += [_setting_option(name, field, owners) for name, (field, owners) in flags.items()]
+        return super().parse_args(ctx, args)
+
+    def _users_controllers(self, ctx: click.Context, args: list[str]) -> list[Controller]:
+        """Their flags must exist before parsing, so look ahead. Mistakes are left to the real parse."""
+        texts = (
+            [os.environ.get(variable_of("--controllers"), "")]
+            if "--controllers" not in " ".join(args)
+            else []
+        )
+        by_argument = any(isinstance(param, click.Argument) for param in self.params)
+        for previous, argument in zip(["", *args], args, strict=False):
+            if previous == "--controllers" or (by_argument and not previous.startswith("-")):
+                texts.append(argument)
+            elif argument.startswith("--controllers="):
+                texts.append(argument.partition("=")[2])
+        try:
+            return [
+                find_controller(name.strip()) for text in texts[:1] for name in text.split(",") if ":" in name
+            ]
+        except ValueError as error:
+            raise click.UsageError(str(error), ctx) from None
+
+
+def configured(controllers: Sequence[Controller]) -> list[Controller]:
+    """The controllers with the settings given to the current `WithSettings` command."""
+    given = click.get_current_context().meta.get(_SETTINGS, {})
+    try:
+        return [
+            controller.configured(
+                **{k: v for k, v in given.items() if k in type(controller.settings).model_fields}
+            )
+            for controller in controllers
+        ]
+    except ValidationError as error:
+        fault = error.errors()[0]
+        hint = f"'{_flag(str(fault['loc'][0]))}'" if fault["loc"] else None
+        raise click.BadParameter(fault["msg"].removeprefix("Value error, "), param_hint=hint) from None
+
+
+def _import_controller(path: str) -> Controller:
+    module_name, _, name = path.partition(":")
+    if not all(part.isidentifier() for part in module_name.split(".")) or module_name.endswith(".py"):
+        raise ValueError(f"{path!r} must be module:name, such as hello:controller for a file hello.py here")
+    # As `python -m` does, so that a module in the current folder is found.
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        module = import_module(module_name)
+    except Exception as error:
+        hint = (
+            "; run from its folder or set PYTHONPATH" if getattr(error, "name", None) == module_name else ""
+        )
+        raise ValueError(f"cannot import {module_name}: {explain(error)}{hint}") from None
+    controller = getattr(module, name, None)
+    if not isinstance(controller, Controller):
+        found = [key for key, value in vars(module).items() if isinstance(value, Controller)]
+        raise ValueError(
+            f"{module_name} has no Controller named {name!r}; it has: {', '.join(found) or 'none'}"
+        )
+    return controller
+
+
+def _setting_option(name: str, field: FieldInfo, owners: list[str]) -> click.Option:
+    default = field.get_default(call_default_factory=True)
+    shown = format_duration(default) if isinstance(default, timedelta) else default
+    shown = ",".join(map(str, shown)) if isinstance(shown, tuple) else shown
+    suffix = (
+        ""
+        if shown in (None, "")
+        else f"  [default: {str(shown).lower() if isinstance(shown, bool) else shown}]"
+    )
+    # As with Go's flags, both --flag and --flag=false work.
+    switch: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if field.annotation is bool else {}
+    return click.Option(
+        [_flag(name)],
+        envvar=variable_of(_flag(name)),
+        metavar="DURATION" if isinstance(default, timedelta) else "[BOOL]" if switch else "VALUE",
+        help=f"{', '.join(owners)}: {field.description or name}{suffix}",
+        expose_value=False,
+        callback=_collect,
+        **switch,
+    )
+
+
+def _collect(ctx: click.Context, param: click.Parameter, value: object) -> None:
+    if isinstance(value, str):
+        ctx.meta.setdefault(_SETTINGS, {})[param.name] = value
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

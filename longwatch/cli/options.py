@@ -1,0 +1,82 @@
+"""Flags that several commands share. Every flag is also LONGWATCH_<FLAG>."""
+
+import re
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import click
+
+from longwatch.durations import parse_duration
+from longwatch.keys import check_instance
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def variable_of(flag: str) -> str:
+    return "LONGWATCH_" + flag.removeprefix("--").replace("-", "_").upper()
+
+
+def option(flag: str, *aliases: str, **attributes: Any) -> Callable[[Command], Command]:
+    attributes.setdefault("show_default", "default" in attributes)
+    return click.option(flag, *aliases, envvar=variable_of(flag), **attributes)
+
+
+def combined(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def positive_duration(value: str | timedelta) -> timedelta:
+    duration = parse_duration(value) if isinstance(value, str) else value
+    if not duration:
+        raise ValueError("it must be longer than zero")
+    return duration
+
+
+def _instance(value: str) -> str:
+    check_instance(value)
+    return value
+
+
+def _namespaces(value: str | tuple[str, ...]) -> tuple[str, ...]:
+    if not isinstance(value, str):
+        return value
+    names = tuple(dict.fromkeys(name.strip() for name in value.split(",")))
+    # Above all an empty list, as from an unset shell variable: it must not come to mean every namespace.
+    for name in names:
+        if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", name):
+            raise ValueError(f"{name!r} is not the name of a namespace")
+    return names
+
+
+instance_option = option(
+    "--instance",
+    type=_instance,
+    metavar="NAME",
+    default="longwatch",
+    help="The task queue, and the prefix of workflow ids. One per cluster.",
+)
+namespaces_option = option(
+    "--namespaces", type=_namespaces, metavar="A,B", help="Limit the instance to these namespaces."
+)
+cluster_options = combined(
+    option(
+        "--kubeconfig", metavar="FILE", help="By default KUBECONFIG, ~/.kube/config or the pod's account."
+    ),
+    option("--context", metavar="NAME", help="The kubeconfig context. By default the current one."),
+    namespaces_option,
+)
+logging_options = combined(
+    option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info"),
+    option(
+        "--log-encoding",
+        type=click.Choice(["auto", "console", "json"]),
+        default="auto",
+        help="auto is console on a terminal and json elsewhere.",
+    ),
+)

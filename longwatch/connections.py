@@ -1,0 +1,131 @@
+"""Connecting a process to Temporal and to the cluster: wait for what is not up, refuse what is wrong."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import structlog
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
+from temporalio.envconfig import ClientConfig, ClientConnectConfig
+from temporalio.runtime import Runtime
+from temporalio.service import RPCError, RPCStatusCode
+
+from longwatch.kube import ApiError, Kube, KubeError, Unreachable
+from longwatch.text import one_line
+
+T = TypeVar("T")
+
+_REMINDER_INTERVAL = 30.0
+_LONGEST_RETRY_DELAY = 5.0
+_CREDENTIALS_FIX = "check TEMPORAL_API_KEY, or the TEMPORAL_TLS_* certificates"
+
+log = structlog.get_logger()
+
+
+class Misconfigured(Exception):
+    """Waiting will not help. The message is one line with the cause and the fix."""
+
+
+class NotUp(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class ClusterChoice:
+    kubeconfig: str | None = None
+    context: str | None = None
+    namespaces: Sequence[str] = ()
+
+
+async def connect_temporal(runtime: Runtime | None = None) -> Client:
+    """Connect once, as `temporalio.envconfig` says. Raises NotUp or Misconfigured."""
+    config = _temporal_config()
+    address = config["target_host"]
+    try:
+        client = await asyncio.wait_for(Client.connect(**config, runtime=runtime), 10)
+        request = DescribeNamespaceRequest(namespace=client.namespace)
+        await client.workflow_service.describe_namespace(request, timeout=timedelta(seconds=10))
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND:
+            raise Misconfigured(
+                f"Temporal at {address} has no namespace {client.namespace!r}; "
+                "create it, or set TEMPORAL_NAMESPACE"
+            ) from None
+        raise _classify(address, f"{error.status.name} {error.message}") from None
+    except (RuntimeError, TimeoutError) as error:
+        raise _classify(address, str(error) or "timed out") from None
+    except ValueError as error:
+        raise Misconfigured(
+            one_line(f"cannot use the Temporal settings: {error}; check TEMPORAL_*")
+        ) from None
+    return client
+
+
+async def connect_cluster(choice: ClusterChoice) -> Kube:
+    """Load the configuration. No request is made yet."""
+    try:
+        return await Kube.connect(choice.kubeconfig, context=choice.context, namespaces=choice.namespaces)
+    except KubeError as error:
+        raise Misconfigured(str(error)) from None
+
+
+async def check_cluster(kube: Kube) -> str:
+    """The cluster's uid. Raises NotUp or Misconfigured."""
+    try:
+        return await kube.cluster_uid()
+    except KubeError as error:
+        if isinstance(error, Unreachable) or (
+            isinstance(error, ApiError) and error.status in (429, *range(500, 600))
+        ):
+            raise NotUp(f"the Kubernetes API server at {kube.server} is not answering: {error}") from None
+        raise Misconfigured(str(error)) from None
+
+
+async def until_up(attempt: Callable[[], Awaitable[T]], on_waiting: Callable[[str], None]) -> T:
+    delay, reminded_at = 0.2, float("-inf")
+    while True:
+        try:
+            return await attempt()
+        except NotUp as error:
+            on_waiting(str(error))
+            if time.monotonic() - reminded_at > _REMINDER_INTERVAL:
+                reminded_at = time.monotonic()
+                log.warning("waiting for a server", reason=one_line(str(error)))
+        await asyncio.sleep(delay)
+        delay = min(delay * 2, _LONGEST_RETRY_DELAY)
+
+
+def _temporal_config() -> ClientConnectConfig:
+    try:
+        config = ClientConfig.load_client_connect_config()
+    except Exception as error:
+        # Only the first line: the TOML parser goes on to quote the file, which may hold a key.
+        cause = one_line(str(error).partition("\n")[0])
+        raise Misconfigured(
+            f"cannot read the Temporal settings: {cause}; check TEMPORAL_* and the profile"
+        ) from None
+    config.setdefault("target_host", "localhost:7233")
+    return config
+
+
+def _classify(address: str, detail: str) -> Exception:
+    """The SDK reports a failed connection only as text."""
+    text = detail.lower().replace("_", "")
+    if any(
+        word in text for word in ("unauthenticated", "permissiondenied", "unauthorized", "authentication")
+    ):
+        return Misconfigured(f"Temporal at {address} refused the credentials; {_CREDENTIALS_FIX}")
+    if any(word in text for word in ("certificate", "invalidcontenttype", "invalid tls", "privatekey")):
+        return Misconfigured(
+            one_line(f"TLS with Temporal at {address} failed; {_CREDENTIALS_FIX}, and TEMPORAL_TLS: {detail}")
+        )
+    if "invalid uri" in text or "invalid target" in text:
+        return Misconfigured(
+            one_line(f"{address!r} is not a Temporal address; set TEMPORAL_ADDRESS to host:port")
+        )
+    cause = "connection refused" if "connection refused" in text else one_line(detail, 200)
+    return NotUp(f"Temporal at {address} is not answering ({cause}); its address comes from TEMPORAL_ADDRESS")

@@ -1,0 +1,62 @@
+"""Keys, and the workflow ids made from them."""
+
+import hashlib
+import re
+from typing import Literal
+
+from longwatch.text import one_line
+
+KeyedBy = Literal["namespace/name", "name", "namespace"]
+
+# The id column on Temporal's SQL stores.
+_LONGEST_ID = 255
+_LONGEST_NAME = 253
+
+
+class InvalidKey(ValueError):
+    def __init__(self, key: str, reason: str) -> None:
+        super().__init__(f"invalid key {one_line(key, 80)!r}: {reason}")
+
+
+def check_key(key: str, keyed_by: KeyedBy | None = None) -> None:
+    """Refuse what could not name a Kubernetes object, or has another shape than the controller's keys."""
+    parts = key.split("/")
+    if len(parts) > 2 or (keyed_by and len(parts) != len(keyed_by.split("/"))):
+        raise InvalidKey(key, f"expected <{keyed_by or 'name> or <namespace/name'}>")
+    for part in parts:
+        if part in ("", ".", "..") or "%" in part or not part.isprintable():
+            raise InvalidKey(key, "that cannot be the name of a Kubernetes object")
+        if len(part) > _LONGEST_NAME:
+            raise InvalidKey(key, f"a name has at most {_LONGEST_NAME} characters")
+
+
+def namespace_of(key: str, keyed_by: KeyedBy) -> str | None:
+    return None if keyed_by == "name" else key.partition("/")[0]
+
+
+def id_prefix(instance: str, controller: str) -> str:
+    return f"{instance}/{controller}/"
+
+
+def workflow_id(instance: str, controller: str, key: str) -> str:
+    full = (id_prefix(instance, controller) + key).encode()
+    if len(full) <= _LONGEST_ID:
+        return full.decode()
+    # No key holds a "%", so a shortened id is neither another key's id nor mistaken for a whole one.
+    suffix = "%" + hashlib.sha256(full).hexdigest()[:16]
+    return full[: _LONGEST_ID - len(suffix)].decode(errors="ignore") + suffix
+
+
+def split_id(instance: str, workflow_id: str) -> tuple[str, str]:
+    """The controller and the key in an id. The key is cut short if the id was."""
+    controller, _, key = workflow_id.removeprefix(f"{instance}/").partition("/")
+    return controller, key
+
+
+def check_instance(instance: str) -> None:
+    """With a slash, one instance's ids could be another's. A long name would leave no room for keys."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._:@-]{0,99}", instance):
+        raise ValueError(
+            f"{one_line(instance, 80)!r} cannot be an instance or its task queue: "
+            "use up to 100 letters, digits and the characters . _ : @ -"
+        )

@@ -1,0 +1,48 @@
+"""How a pass can end. Each message is shown in `status`, the Web UI and the log."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class Done:
+    """The key is up to date. The next pass comes with the next change. Returning None means the same."""
+
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Again:
+    """Run another pass after a delay, on a durable timer. A change before then runs one sooner."""
+
+    after: timedelta
+    message: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.after, timedelta):
+            raise TypeError("Again takes a timedelta, such as Again(timedelta(seconds=30))")
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Retry with jittered backoff, from 1 s up to 5 min. Raising an exception means the same."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Stalled:
+    """Something in the user's object is wrong and a retry cannot help. Wait for a change."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Gone:
+    """Nothing is left for this key, so its workflow completes. The next event starts a new one."""
+
+    message: str = ""
+
+
+Outcome: TypeAlias = Done | Again | Failed | Stalled | Gone

@@ -1,0 +1,56 @@
+"""Bounded records of why a pass ran, what it did and how it ended."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import timedelta
+
+from longwatch.outcomes import Again, Done, Failed, Gone, Outcome, Stalled
+from longwatch.text import one_line
+from longwatch.wire import Cause, Effects, OutcomeName, Verdict
+
+CAUSES_NAMED = 5
+WRITES_NAMED = 10
+ERRORS_NAMED = 3
+FAULTS_NAMED = 20
+FAULTS_TRACKED = 500
+_LONGEST_DELAY = timedelta(days=3650)
+
+
+def merge_causes(known: list[Cause], new: Iterable[Cause]) -> list[Cause]:
+    """Name the first few causes and count the rest. No kind is ever lost."""
+    merged = list(known)
+    for cause in new:
+        alike = [i for i, other in enumerate(merged) if other.kind == cause.kind]
+        same = [i for i in alike if merged[i].reason == cause.reason]
+        if not same and alike and len(merged) >= CAUSES_NAMED:
+            cause = replace(cause, reason="others")
+            same = [i for i in alike if merged[i].reason == cause.reason]
+        if same:
+            merged[same[0]] = replace(cause, count=merged[same[0]].count + cause.count)
+        else:
+            merged.append(cause)
+    return merged
+
+
+def add_effects(total: Effects, more: Effects) -> None:
+    total.writes += more.writes[: WRITES_NAMED - len(total.writes)]
+    total.write_count += more.write_count
+    total.errors += more.errors[: ERRORS_NAMED - len(total.errors)]
+    total.error_count += more.error_count
+    total.faults = list(dict.fromkeys(total.faults + more.faults))[:FAULTS_NAMED]
+    total.fault_ids = list(dict.fromkeys(total.fault_ids + more.fault_ids))[:FAULTS_TRACKED]
+
+
+def verdict_of(outcome: Outcome | None) -> Verdict:
+    names: dict[type, OutcomeName] = {Done: "done", Failed: "failed", Stalled: "stalled", Gone: "gone"}
+    if outcome is None:
+        return Verdict("done")
+    if isinstance(outcome, Again):
+        delay = min(max(outcome.after, timedelta()), _LONGEST_DELAY)
+        return Verdict("again", one_line(str(outcome.message)), delay.total_seconds())
+    if type(outcome) not in names:
+        raise TypeError(
+            f"a pass must return None, Done(), Again(), Failed(), Stalled() or Gone(), "
+            f"not a {type(outcome).__name__}"
+        )
+    return Verdict(names[type(outcome)], one_line(str(outcome.message)))

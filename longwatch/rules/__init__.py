@@ -1,0 +1,1 @@
+"""Each controller's resource models and pure decisions. No I/O, no Temporal."""

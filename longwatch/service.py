@@ -1,0 +1,119 @@
+"""The long-running process behind `longwatch run`, `watcher` and `worker`."""
+
+import asyncio
+import signal
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import structlog
+from temporalio.client import Client
+from temporalio.runtime import Runtime, TelemetryConfig
+from temporalio.worker import Worker
+
+from longwatch.connections import ClusterChoice, check_cluster, connect_cluster, connect_temporal, until_up
+from longwatch.declaration import Controller
+from longwatch.logs import sdk_logging
+from longwatch.watcher import DEFAULT_RESYNC, Watcher
+from longwatch.worker import WORKER_OPTIONS, LongwatchPlugin
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class ServiceOptions:
+    controllers: Sequence[Controller]
+    watcher: bool = True
+    worker: bool = True
+    instance: str = "longwatch"
+    cluster: ClusterChoice = field(default_factory=ClusterChoice)
+    resync: timedelta = DEFAULT_RESYNC
+    max_concurrent_activities: int = 100
+
+
+class Service:
+    def __init__(self, options: ServiceOptions) -> None:
+        self._options = options
+        self._starting: str | None = "starting"
+        self._watcher: Watcher | None = None
+
+    def problems(self) -> list[str]:
+        """Why the process is not ready. Empty when it is."""
+        if self._starting:
+            return [self._starting]
+        return self._watcher.problems() if self._watcher else []
+
+    async def run(self) -> None:
+        """Serve until cancelled, then let the steps under way finish."""
+        options = self._options
+        async with AsyncExitStack() as stack:
+            kube = await stack.enter_async_context(await connect_cluster(options.cluster))
+            await until_up(lambda: check_cluster(kube), self._note_waiting)
+            runtime = Runtime(telemetry=TelemetryConfig(logging=sdk_logging()))
+            client = await until_up(lambda: connect_temporal(runtime), self._note_waiting)
+            tasks = await stack.enter_async_context(asyncio.TaskGroup())
+            if options.worker:
+                tasks.create_task(self._worker(client).run())
+            if options.watcher:
+                self._watcher = Watcher(options.controllers, kube, client, options.instance, options.resync)
+                tasks.create_task(self._watcher.run())
+            self._starting = None
+            log.info(
+                "started",
+                instance=options.instance,
+                controllers=[controller.name for controller in options.controllers],
+                cluster=kube.server,
+                temporal=client.service_client.config.target_host,
+            )
+            while self.problems():  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+            log.info("ready")
+
+    def _note_waiting(self, reason: str) -> None:
+        self._starting = reason
+
+    def _worker(self, client: Client) -> Worker:
+        options, cluster = self._options, self._options.cluster
+        plugin = LongwatchPlugin(
+            options.controllers,
+            watcher=False,
+            kubeconfig=cluster.kubeconfig,
+            context=cluster.context,
+            namespaces=cluster.namespaces,
+        )
+        return Worker(
+            client,
+            task_queue=options.instance,
+            plugins=[plugin],
+            max_concurrent_activities=options.max_concurrent_activities,
+            max_concurrent_local_activities=options.max_concurrent_activities,
+            **WORKER_OPTIONS,
+        )
+
+
+def run_until_signalled(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """The first SIGTERM or Ctrl-C cancels `main`, which then stops in order. A second ends the process."""
+
+    async def supervised() -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.create_task(main())
+        signals = (signal.SIGTERM, signal.SIGINT)
+
+        def stop() -> None:
+            log.info("stopping")
+            for number in signals:
+                loop.remove_signal_handler(number)
+                signal.signal(number, signal.SIG_DFL)
+            task.cancel()
+
+        for number in signals:
+            loop.add_signal_handler(number, stop)
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+        log.info("stopped")
+
+    import uvloop
+
+    uvloop.run(supervised())

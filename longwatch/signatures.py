@@ -1,0 +1,41 @@
+"""A step's argument and result as JSON, guided by its type annotations."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, get_type_hints
+
+from pydantic import TypeAdapter
+
+Step = Callable[..., Awaitable[Any]]
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: list[TypeAdapter[Any]]
+    result: TypeAdapter[Any]
+
+    def encode_arguments(self, values: Sequence[Any]) -> list[Any]:
+        return [_dump(adapter, value) for adapter, value in zip(self.parameters, values, strict=False)]
+
+    def decode_arguments(self, values: Sequence[Any]) -> list[Any]:
+        return [a.validate_python(value) for a, value in zip(self.parameters, values, strict=False)]
+
+    def encode_result(self, value: Any) -> Any:
+        return _dump(self.result, value)
+
+
+def _dump(adapter: TypeAdapter[Any], value: Any) -> Any:
+    # A mismatch warning would print the value.
+    return adapter.dump_python(value, mode="json", by_alias=True, warnings=False)
+
+
+# Bounded, because Temporal's sandbox makes new functions for every workflow run.
+@lru_cache(maxsize=256)
+def signature_of(step: Step) -> Signature:
+    hints = get_type_hints(step, include_extras=True)
+    _context, *names = inspect.signature(step).parameters
+    return Signature(
+        [TypeAdapter(hints.get(name, Any)) for name in names], TypeAdapter(hints.get("return", Any))
+    )

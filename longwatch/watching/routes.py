@@ -1,0 +1,143 @@
+"""From a change in the cluster to the keys of one controller that it wakes."""
+
+import asyncio
+import traceback
+from collections.abc import AsyncIterator
+
+import orjson
+import structlog
+
+from longwatch import metrics
+from longwatch.declaration import Controller, Watch, key_shape
+from longwatch.fields import field_tree, project
+from longwatch.keys import KeyedBy, check_key, namespace_of
+from longwatch.kube import Json, Kind
+from longwatch.text import explain
+from longwatch.watching.store import Cache, Store
+from longwatch.watching.wakeups import Wakeups
+from longwatch.wire import Cause
+
+_ALWAYS = ("metadata.name", "metadata.namespace", "metadata.uid", "metadata.deletionTimestamp")
+_OWNERS = "metadata.ownerReferences"
+_ANY_CHANGE = ("metadata.resourceVersion", "metadata.labels", _OWNERS)
+_OBJECTS_PER_TURN = 200
+
+log = structlog.get_logger()
+
+
+class Routes:
+    """All the watches of one controller."""
+
+    def __init__(self, controller: Controller, namespaces: tuple[str, ...], wakeups: Wakeups) -> None:
+        self.controller, self.namespaces, self.wakeups = controller, namespaces, wakeups
+        self.shape = key_shape(controller)
+        self.routes = [Route(watch, self) for watch in controller.watches]
+        self.cache = Cache({route.watch.kind: route.store for route in reversed(self.routes)})
+        # Until every watch has listed, a key function would see half a cluster. The sweep makes up for it.
+        self.live = False
+
+    async def every_key(self) -> AsyncIterator[str]:
+        if self.controller.sentinel:
+            yield self.controller.sentinel
+            return
+        seen: set[str] = set()
+        for route in self.routes:
+            for position, data in enumerate(route.store.values(), 1):
+                for key in route.keys(data) - seen:
+                    seen.add(key)
+                    yield key
+                if position % _OBJECTS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+
+    def serves(self, key: str) -> bool:
+        return not self.namespaces or namespace_of(key, self.shape) in (None, *self.namespaces)
+
+
+class Route:
+    """One watch of one controller."""
+
+    def __init__(self, watch: Watch, siblings: Routes) -> None:
+        self.watch, self.siblings, self.store = watch, siblings, Store()
+        declared = _ANY_CHANGE if watch.fields is None else watch.fields
+        self._fields = field_tree([*_ALWAYS, *declared, *([_OWNERS] if watch.owner else [])])
+        self.metadata_only = set(self._fields) == {"metadata"}
+        self._seen = metrics.EVENTS.labels(siblings.controller.name)
+        self._filtered = metrics.FILTERED.labels(siblings.controller.name)
+        self._last_error = ""
+
+    def update(self, namespace: str, name: str, obj: Json | None, *, listed: bool = False) -> None:
+        """Take in an object's new state, or None for a deletion."""
+        # orjson's own buffer is far larger than its content, so keep a copy.
+        new = obj and bytes(memoryview(orjson.dumps(project(obj, self._fields), option=orjson.OPT_SORT_KEYS)))
+        old = self.store.put(namespace, name, new or None)
+        if not self.siblings.live:
+            return
+        controller, wakeups = self.siblings.controller, self.siblings.wakeups
+        if listed and new and old == new:
+            # A pass may have read a state that came and went while the watch was broken.
+            for key in self.keys(new):
+                wakeups.sweep(controller, key, Cause("relist"))
+            return
+        self._seen.inc()
+        keys = set() if old == new else self.keys(old) | self.keys(new or None)
+        if not keys:
+            self._filtered.inc()
+            return
+        change = "created" if not old else "changed" if new else "deleted"
+        cause = Cause("event", f"{self.watch.kind.name} {_join(namespace, name)} {change}")
+        for key in keys:
+            wakeups.wake(controller, key, cause)
+
+    def keys(self, data: bytes | None) -> set[str]:
+        if not data:
+            return set()
+        obj, siblings = orjson.loads(data), self.siblings
+        try:
+            keys = self._map(obj)
+            for key in keys:
+                check_key(key, siblings.shape)
+        except Exception as error:
+            self._report(error, obj)
+            return set()
+        return set(filter(siblings.serves, keys))
+
+    def _map(self, obj: Json) -> list[str]:
+        siblings, metadata = self.siblings, obj["metadata"]
+        if self.watch.keys:
+            keys = self.watch.keys(obj, siblings.cache)
+            return [keys] if isinstance(keys, str) else list(keys)
+        if siblings.controller.sentinel:
+            return [siblings.controller.sentinel]
+        if self.watch.owner:
+            return _owner_keys(metadata, self.watch.owner, siblings.shape)
+        return [_key(metadata.get("namespace"), metadata["name"], siblings.shape)]
+
+    def _report(self, error: Exception, obj: Json) -> None:
+        if explain(error) != self._last_error:
+            self._last_error = explain(error)
+            log.error(
+                "could not map an object to keys, so it wakes none",
+                controller=self.siblings.controller.name,
+                kind=self.watch.kind.name,
+                object=_join(obj["metadata"].get("namespace"), obj["metadata"]["name"]),
+                error=self._last_error,
+                frames="".join(traceback.format_tb(error.__traceback__)),
+            )
+
+
+def _owner_keys(metadata: Json, owner: Kind, shape: KeyedBy) -> list[str]:
+    return [
+        _key(metadata.get("namespace") if owner.namespaced else None, reference["name"], shape)
+        for reference in metadata.get("ownerReferences", ())
+        if reference.get("controller")
+        and reference["kind"] == owner.name
+        and reference["apiVersion"].rpartition("/")[0] == owner.group
+    ]
+
+
+def _key(namespace: str | None, name: str, shape: KeyedBy) -> str:
+    return {"name": name, "namespace": namespace or name}.get(shape) or _join(namespace, name)
+
+
+def _join(namespace: str | None, name: str) -> str:
+    return f"{namespace}/{name}" if namespace else name

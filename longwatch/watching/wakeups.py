@@ -1,0 +1,142 @@
+"""Merges wake-ups per key and sends them as signals. Memory grows with keys, never with events."""
+
+import asyncio
+import random
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+import structlog
+
+from longwatch import metrics
+from longwatch.declaration import Controller
+from longwatch.records import merge_causes
+from longwatch.text import explain
+from longwatch.wire import Cause, Wake
+
+_Target: TypeAlias = tuple[Controller, str]
+
+_CONCURRENT_SIGNALS = 16
+_SIGNAL_INTERVAL = 0.5
+_LONGEST_RETRY_DELAY = 5.0
+# Behind this, a key is signalled no more often than the backlog is old. A run takes 10,000 signals.
+_WORKERS_AWAY_AFTER = 3.0
+_LONGEST_INTERVAL = 300.0
+_SWEEP_INTERVAL = 1 / 25
+_SWEEP_INTERVAL_UNDER_BACKLOG = 1.0
+_BACKLOG_THAT_SLOWS_SWEEPS = 0.25
+_FAILING_AFTER = 10.0
+
+log = structlog.get_logger()
+
+
+class Wakeups:
+    def __init__(
+        self,
+        send: Callable[[Controller, str, Wake], Awaitable[None]],
+        backlog_age: Callable[[], Awaitable[float]],
+    ) -> None:
+        self._send, self._backlog_age = send, backlog_age
+        self._waiting: dict[_Target, Wake] = {}
+        self._senders: dict[_Target, asyncio.Task[None]] = {}
+        self._slots = asyncio.Semaphore(_CONCURRENT_SIGNALS)
+        self._swept: OrderedDict[_Target, list[Cause]] = OrderedDict()
+        self._sweep_wanted = asyncio.Event()
+        self._failing_since: float | None = None
+        self._error = ""
+
+    def wake(self, controller: Controller, key: str, cause: Cause) -> None:
+        """Signal the key now, or with its next signal if it has just had one."""
+        target = (controller, key)
+        self._enqueue(target, Wake([*self._swept.pop(target, ()), cause], time.time()))
+
+    def sweep(self, controller: Controller, key: str, cause: Cause) -> None:
+        """Signal the key some time, without delaying fresh events."""
+        target = (controller, key)
+        known = self._swept.setdefault(target, [])
+        if cause not in known:
+            known.append(cause)
+        self._sweep_wanted.set()
+
+    def problem(self) -> str | None:
+        if self._failing_since is not None and time.monotonic() - self._failing_since > _FAILING_AFTER:
+            return f"signals to Temporal are failing: {self._error}"
+        return None
+
+    async def run(self) -> None:
+        """Release swept keys, slowly enough that neither our slots nor Temporal's queue fill up."""
+        try:
+            while await self._sweep_wanted.wait():
+                self._sweep_wanted.clear()
+                while self._swept:
+                    behind = self._slots.locked() or await self._backlog_age() > _BACKLOG_THAT_SLOWS_SWEEPS
+                    if self._swept:
+                        target, causes = self._swept.popitem(last=False)
+                        self._enqueue(target, Wake(causes, None))
+                    await asyncio.sleep(_SWEEP_INTERVAL_UNDER_BACKLOG if behind else _SWEEP_INTERVAL)
+        finally:
+            for sender in list(self._senders.values()):
+                sender.cancel()
+            await asyncio.gather(*self._senders.values(), return_exceptions=True)
+
+    def _enqueue(self, target: _Target, wake: Wake) -> None:
+        earlier = self._waiting.get(target)
+        if earlier:
+            metrics.MERGED.labels(target[0].name).inc()
+            seen_at = min(filter(None, (earlier.seen_at, wake.seen_at)), default=None)
+            wake = Wake(merge_causes(earlier.causes, wake.causes), seen_at)
+        else:
+            metrics.WAITING.labels(target[0].name).inc()
+        self._waiting[target] = wake
+        if target not in self._senders:
+            self._senders[target] = asyncio.create_task(self._serve(target))
+
+    async def _serve(self, target: _Target) -> None:
+        delay = _SIGNAL_INTERVAL
+        while target in self._waiting:
+            if await self._try_signal(target):
+                delay = _SIGNAL_INTERVAL
+                await self._rest()
+            else:
+                await asyncio.sleep(delay * random.uniform(0.5, 1))
+                delay = min(delay * 2, _LONGEST_RETRY_DELAY)
+        del self._senders[target]
+
+    async def _try_signal(self, target: _Target) -> bool:
+        controller, key = target
+        async with self._slots:
+            # Taken only now, so that whatever came during the wait for a slot rides along.
+            wake = self._waiting.pop(target)
+            metrics.WAITING.labels(controller.name).dec()
+            try:
+                await self._send(controller, key, wake)
+            except Exception as error:
+                self._enqueue(target, wake)
+                self._note_failure(target, explain(error))
+                # Resting in the slot bounds the rate of attempts, however many keys are waiting.
+                await asyncio.sleep(0.2)
+                return False
+        metrics.SIGNALS.labels(controller.name, "sent").inc()
+        if self._failing_since is not None:
+            self._failing_since, self._error = None, ""
+        return True
+
+    async def _rest(self) -> None:
+        """Hold a key's next signal back: briefly, or for long while no worker takes the earlier ones."""
+        sent_at = time.monotonic()
+        await asyncio.sleep(_SIGNAL_INTERVAL)
+        while (age := await self._backlog_age()) > _WORKERS_AWAY_AFTER:
+            # Half the age, since both grow while we wait.
+            if time.monotonic() - sent_at > min(age / 2, _LONGEST_INTERVAL):
+                return
+            await asyncio.sleep(1)
+
+    def _note_failure(self, target: _Target, error: str) -> None:
+        metrics.SIGNALS.labels(target[0].name, "failed").inc()
+        if error != self._error:
+            log.warning(
+                "could not signal Temporal, retrying", controller=target[0].name, key=target[1], error=error
+            )
+        self._error = error
+        self._failing_since = self._failing_since or time.monotonic()

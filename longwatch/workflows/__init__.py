@@ -1,0 +1,1 @@
+"""The per-key loop, and the order of each controller's steps. No I/O."""

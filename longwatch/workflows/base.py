@@ -1,0 +1,152 @@
+"""The class that a controller's workflow inherits."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from temporalio import workflow
+from temporalio.common import RawValue
+
+from longwatch import wire
+from longwatch.outcomes import Outcome
+from longwatch.records import verdict_of
+from longwatch.workflows.inputs import read_reason, read_wake
+from longwatch.workflows.loop import Loop
+from longwatch.workflows.passes import Pass
+
+if TYPE_CHECKING:
+    from longwatch.activities.context import Context
+
+Result = TypeVar("Result")
+Argument = TypeVar("Argument")
+
+
+class KeyWorkflow:
+    """The long-lived workflow of one key. Subclass it, add `@workflow.defn`, and write `reconcile`.
+
+    The base class supplies `run`, the signals and the query. It runs one pass at a time, debounces and
+    backs off on durable timers, and continues as new. `reconcile` is workflow code: it orders steps and
+    does no I/O, and a change to that order needs `workflow.patched` while workflows are open.
+    Attributes set on `self` are lost at continue-as-new; keep what matters in `details`.
+    """
+
+    _pass: Pass
+
+    def __init_subclass__(cls) -> None:
+        # Temporal wants a run method defined on each workflow class itself.
+        async def run(self: KeyWorkflow, *arguments: Any) -> None:
+            await self._loop.run(arguments, self._run_round)
+
+        run.__module__, run.__qualname__ = cls.__module__, f"{cls.__name__}.run"
+        cls.run = workflow.run(run)  # type: ignore[attr-defined]
+
+    async def reconcile(self) -> Outcome | None:
+        """Order the steps of one pass. An exception fails the pass, never the workflow.
+
+        It is called again within the same pass when a plan went stale or was capped by `Context.batch`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define reconcile()")
+
+    @property
+    def key(self) -> str:
+        """The key that this workflow serves."""
+        return self._pass.start.key
+
+    @property
+    def causes(self) -> frozenset[str]:
+        """Why this pass runs: any of event, start, relist, resync, manual, resume, timer and retry.
+
+        The causes of a failed pass stay until one succeeds.
+        """
+        return frozenset(cause.kind for cause in self._pass.causes)
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """Plain JSON of up to 64 KiB, kept from pass to pass until the key is gone, and shown in `status`."""
+        return self._pass.state.details
+
+    async def read(
+        self, step: Callable[..., Awaitable[Result]], *arguments: Any, slow: bool = False, summary: str = ""
+    ) -> Result:
+        """Run a step that may not write, apart from Events, and return its plan.
+
+        Arguments and result travel as JSON, by the step's annotations, and stay in the history: at most
+        1 MiB, and never Secret data. `slow` marks a step that often takes seconds, so that it runs as an
+        ordinary activity instead of a local one. `summary` is Markdown for the Web UI.
+        Raises `StepFailed` if the step raised.
+        """
+        result: Result = await self._pass.step(step, arguments, may_write=False, slow=slow, summary=summary)
+        return result
+
+    async def write(
+        self,
+        step: "Callable[[Context, Argument], Awaitable[Result]]",
+        plan: Argument,
+        *,
+        rereads: bool = False,
+        slow: bool = False,
+        summary: str = "",
+    ) -> Result:
+        """Run a step that writes what the latest `read` planned. Otherwise like `read`.
+
+        It starts no write once that plan is 30 s old: the pass begins again instead. A step that deletes,
+        deregisters or scales down must read its grounds again and pass `rereads=True`, which counts the
+        30 s from that step's own last read.
+        """
+        result: Result = await self._pass.step(
+            step, [plan], may_write=True, rereads=rereads, slow=slow, summary=summary
+        )
+        return result
+
+    async def call(self, activity: str, argument: Any, *, task_queue: str, timeout: timedelta) -> Any:
+        """Run someone else's activity once, on their task queue, and return its result.
+
+        Raises `StepFailed` if it fails. If it was not done within `timeout`, waiting for a worker
+        included, the exception's `__cause__` is a `TimeoutError`. `longwatch plan` skips it and gets None.
+        """
+        return await self._pass.engine.call(activity, argument, task_queue, timeout)
+
+    async def sleep(self, duration: timedelta, *, summary: str = "Wait within the pass") -> None:
+        """Wait on a durable timer. Wake-ups meanwhile cause one more pass after this one.
+
+        If about a thousand signals arrive first, the pass begins again in a new run. Keep the deadline in
+        `details` if the wait must not start over then.
+        """
+        await self._pass.engine.sleep(duration, summary)
+
+    def now(self) -> datetime:
+        """The current time in UTC, the same on replay."""
+        return self._pass.engine.now()
+
+    @cached_property
+    def _loop(self) -> Loop:
+        return Loop()
+
+    async def _run_round(self, current: Pass) -> wire.Verdict:
+        self._pass = current
+        return verdict_of(await self.reconcile())
+
+    # Handlers take any number of arguments: a count that did not match would block the workflow for good.
+
+    @workflow.signal(name=wire.RECONCILE, description="Run a pass. The input is an optional reason.")
+    def _on_reconcile(self, *arguments: Any) -> None:
+        self._loop.wake(*read_wake(arguments))
+
+    @workflow.signal(name=wire.SUSPEND, description="Start no pass until `resume`.")
+    def _on_suspend(self, *arguments: Any) -> None:
+        self._loop.suspend(True)
+
+    @workflow.signal(name=wire.RESUME, description="End a suspension and run a pass.")
+    def _on_resume(self, *arguments: Any) -> None:
+        self._loop.suspend(False)
+        self._loop.wake([wire.Cause("resume", read_reason(arguments))])
+
+    # Without this, the SDK would buffer unknown signals in memory.
+    @workflow.signal(dynamic=True)
+    def _on_unknown_signal(self, name: str, arguments: Sequence[RawValue]) -> None:
+        self._loop.count_signal()
+
+    @workflow.query(name=wire.STATUS, description="The key's state, next deadline and recent passes.")
+    def _on_status(self, *arguments: Any) -> dict[str, Any]:
+        return self._loop.status()

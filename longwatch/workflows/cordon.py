@@ -1,0 +1,22 @@
+"""The order of the cordon controller's steps."""
+
+from datetime import timedelta
+
+from temporalio import workflow
+
+from longwatch import Again, Gone, KeyWorkflow, Outcome
+from longwatch.activities.cordon import mark_pods, match_pods, record_evictions
+
+
+@workflow.defn(name="longwatch.cordon", sandboxed=False)
+class CordonWorkflow(KeyWorkflow):
+    async def reconcile(self) -> Outcome:
+        plan = await self.read(match_pods, summary="Match the node's pods to EvictionAutoScalers")
+        if not plan.cordoned:
+            return Gone("the node is uncordoned or gone")
+        if plan.pods:
+            await self.write(mark_pods, plan.pods, summary=f"Set DisruptionTarget on {len(plan.pods)} pods")
+        if plan.evictions:
+            summary = f"Write lastEviction on {len(plan.evictions)} EvictionAutoScalers"
+            await self.write(record_evictions, plan.evictions, summary=summary)
+        return Again(timedelta(seconds=plan.cooldown), f"pods under an EvictionAutoScaler: {plan.matched}")

@@ -1,0 +1,63 @@
+"""Reading what anyone may send to a workflow. No signal's content can raise here."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from longwatch.keys import InvalidKey, check_key, split_id, workflow_id
+from longwatch.records import CAUSES_NAMED
+from longwatch.text import explain, one_line
+from longwatch.wire import Cause, CauseKind, Start, Wake, decode
+
+_LONGEST_REASON = 200
+_LARGEST_COUNT = 10**9
+
+
+def read_wake(arguments: Sequence[Any]) -> tuple[list[Cause], float | None]:
+    """The causes in a `reconcile` signal, and when the watcher saw the first. Anything unknown is manual."""
+    first = arguments[0] if arguments else None
+    if isinstance(first, dict) and "causes" in first:
+        try:
+            wake = decode(Wake, first)
+        except (ValueError, OverflowError):
+            pass
+        else:
+            kinds = get_args(CauseKind)
+            causes = [
+                _tidy(cause) for cause in wake.causes[: CAUSES_NAMED + 2 * len(kinds)] if cause.kind in kinds
+            ]
+            if causes:
+                return causes, wake.seen_at if 0 < (wake.seen_at or 0) < 1e11 else None
+    return [Cause("manual", read_reason(arguments))], None
+
+
+def read_reason(arguments: Sequence[Any]) -> str:
+    first = arguments[0] if arguments else None
+    reason = first.get("reason") if isinstance(first, dict) else first
+    return one_line(reason, _LONGEST_REASON) if isinstance(reason, str) else ""
+
+
+def read_start(arguments: Sequence[Any], instance: str, own_id: str) -> Start:
+    """The workflow's argument: nothing, a key, or a `Start`. Raises ValueError naming the fault."""
+    first = arguments[0] if arguments else None
+    try:
+        start = Start(key=first or "") if first is None or isinstance(first, str) else decode(Start, first)
+    except ValidationError as error:
+        raise ValueError(f"the input must be absent or the key as a string ({explain(error)})") from None
+    controller, key_in_id = split_id(instance, own_id)
+    if not own_id.startswith(f"{instance}/") or not key_in_id:
+        raise ValueError(f"the workflow id must be {instance}/<controller>/<key>")
+    start.key = start.key or key_in_id
+    check_key(start.key)
+    expected = workflow_id(instance, controller, start.key)
+    if own_id != expected:
+        # A second workflow for one key would run passes beside the first.
+        raise InvalidKey(start.key, f"its workflow id must be {expected}")
+    return start
+
+
+def _tidy(cause: Cause) -> Cause:
+    return Cause(
+        cause.kind, one_line(cause.reason, _LONGEST_REASON), min(max(cause.count, 1), _LARGEST_COUNT)
+    )

@@ -1,0 +1,195 @@
+"""The life of one key's workflow: wait, run a pass, record it, and roll over before the history grows."""
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import structlog
+from temporalio import workflow
+from temporalio.exceptions import ApplicationError
+
+from longwatch import metrics
+from longwatch.keys import split_id
+from longwatch.records import add_effects
+from longwatch.wire import MEMO, Cause, Effects, KeyState, Listing, PassRecord, Start, Verdict, encode
+from longwatch.workflows import report, schedule
+from longwatch.workflows.dispatch import Overgrown, TemporalEngine
+from longwatch.workflows.inputs import read_start
+from longwatch.workflows.passes import Pass, Refused
+from longwatch.workflows.schedule import Deadline
+
+_LARGEST_DETAILS = 64 * 1024
+
+log = structlog.get_logger()
+
+
+class Loop:
+    """Signals can arrive before `run` does, so the state starts empty and the carried one is merged in."""
+
+    def __init__(self) -> None:
+        self._engine = TemporalEngine()
+        self._start = Start()
+        self._state = KeyState()
+        self._told_to_suspend: bool | None = None
+        self._running: list[Cause] | None = None
+        self._listed: Listing | None = None
+
+    def wake(self, causes: list[Cause], seen_at: float | None = None) -> None:
+        self.count_signal()
+        schedule.wake(self._state, causes, workflow.time(), seen_at)
+
+    def suspend(self, suspended: bool) -> None:
+        self.count_signal()
+        self._state.suspended = self._told_to_suspend = suspended
+
+    def count_signal(self) -> None:
+        self._engine.length += 1
+
+    def status(self) -> dict[str, Any]:
+        return report.status(
+            self._engine.controller, self._start.key, self._state, self._running, self._due()
+        )
+
+    async def run(self, arguments: Sequence[Any], reconcile: Callable[[Pass], Awaitable[Verdict]]) -> None:
+        self._restore(arguments)
+        state = self._state
+        elapsed: Deadline | None = None
+        while True:
+            deadline = self._due()
+            self._publish(deadline)
+            if report.current_state(state, running=False) == "gone":
+                return
+            if self._engine.is_long():
+                self._continue_as_new()
+            if deadline and (deadline == elapsed or deadline.at <= workflow.time()):
+                await self._run_pass(deadline, reconcile)
+                elapsed = None
+            else:
+                elapsed = await self._wait(deadline)
+
+    def _restore(self, arguments: Sequence[Any]) -> None:
+        info = workflow.info()
+        try:
+            self._start = read_start(arguments, info.task_queue, info.workflow_id)
+        except ValueError as error:
+            raise ApplicationError(str(error), type="InvalidKey", non_retryable=True) from None
+        self._engine.controller, _ = split_id(info.task_queue, info.workflow_id)
+        early, carried = self._state, self._start.state
+        # The memo outlives a run, and a fresh workflow got its own from whoever started it.
+        self._listed = report.listing(self._start.key, carried or KeyState())
+        if carried:
+            self._state = carried
+            if early.pending:
+                schedule.wake(carried, early.pending, workflow.time(), early.seen_at)
+            if self._told_to_suspend is not None:
+                carried.suspended = self._told_to_suspend
+        elif not early.pending:
+            schedule.wake(early, [Cause("manual", "workflow started")], workflow.time())
+
+    def _due(self) -> Deadline | None:
+        if self._running is not None:
+            return None
+        return schedule.next_deadline(self._state, self._start.window, self._start.wait_first)
+
+    async def _wait(self, deadline: Deadline | None) -> Deadline | None:
+        """Wait until something changes, or until the deadline, which is then returned."""
+        suspended = self._state.suspended
+
+        def changed() -> bool:
+            return self._due() != deadline or self._state.suspended != suspended or self._engine.is_long()
+
+        if not deadline:
+            await workflow.wait_condition(changed)
+            return None
+        self._engine.length += 1
+        try:
+            await workflow.wait_condition(
+                changed, timeout=deadline.at - workflow.time(), timeout_summary=report.timer_summary(deadline)
+            )
+        except TimeoutError:
+            return deadline
+        return None
+
+    async def _run_pass(self, deadline: Deadline, reconcile: Callable[[Pass], Awaitable[Verdict]]) -> None:
+        state, started = self._state, workflow.time()
+        seen_at, details = state.seen_at, deepcopy(state.details)
+        self._running = causes = schedule.begin_pass(state, deadline, started)
+        workflow.set_current_details(report.details(state, causes, None))
+        current = Pass(self._engine, self._start, state, causes)
+        try:
+            verdict = await current.run(lambda: reconcile(current))
+        except Refused as refusal:
+            raise ApplicationError(str(refusal), type="InvalidKey", non_retryable=True) from None
+        except Overgrown:
+            self._keep_details(details)
+            schedule.wake(state, causes, started, seen_at)
+            self._continue_as_new()
+        if not self._keep_details(details):
+            verdict = Verdict("failed", f"`details` must be plain JSON of at most {_LARGEST_DETAILS} bytes")
+        self._running = None
+        self._record(current.effects, verdict, causes, started, seen_at)
+
+    def _keep_details(self, before: dict[str, Any]) -> bool:
+        """Details that could not be carried over continue-as-new would wedge the workflow."""
+        try:
+            encoded = json.dumps(self._state.details, allow_nan=False, ensure_ascii=False).encode()
+        except (TypeError, ValueError):
+            encoded = None
+        fits = encoded is not None and len(encoded) <= _LARGEST_DETAILS
+        self._state.details = json.loads(encoded) if encoded and fits else before
+        return fits
+
+    def _record(
+        self, effects: Effects, verdict: Verdict, causes: list[Cause], started: float, seen_at: float | None
+    ) -> None:
+        state, now = self._state, workflow.time()
+        if verdict.outcome == "failed":
+            # A pass that failed may not have got far enough to see them again.
+            add_effects(effects, Effects(faults=state.faults, fault_ids=state.fault_ids))
+        state.faults, state.fault_ids = effects.faults, effects.fault_ids
+        record = PassRecord(
+            number=state.passes + 1,
+            started_at=started,
+            seconds=round(now - started, 3),
+            causes=causes,
+            outcome=verdict.outcome,
+            message=verdict.message,
+            writes=effects.writes,
+            write_count=effects.write_count,
+        )
+        schedule.end_pass(state, record, verdict, now, workflow.random().random())
+        if not workflow.unsafe.is_replaying():
+            with workflow.unsafe.sandbox_unrestricted():
+                _announce(self._engine.controller, self._start.key, record, seen_at)
+
+    def _publish(self, deadline: Deadline | None) -> None:
+        workflow.set_current_details(report.details(self._state, None, deadline))
+        listing = report.listing(self._start.key, self._state)
+        if listing != self._listed:
+            self._listed = listing
+            workflow.upsert_memo({MEMO: encode(listing)})
+
+    def _continue_as_new(self) -> NoReturn:
+        workflow.continue_as_new(encode(replace(self._start, state=self._state)))
+
+
+def _announce(controller: str, key: str, record: PassRecord, seen_at: float | None) -> None:
+    metrics.PASSES.labels(controller, record.outcome).inc()
+    metrics.PASS_SECONDS.labels(controller).observe(record.seconds)
+    if seen_at is not None:
+        metrics.PASS_DELAY.labels(controller).observe(max(record.started_at - seen_at, 0))
+    write = {"failed": log.error, "stalled": log.warning}.get(record.outcome, log.info)
+    write(
+        "pass finished",
+        controller=controller,
+        key=key,
+        workflow_id=workflow.info().workflow_id,
+        number=record.number,
+        outcome=record.outcome,
+        causes=[report.describe_cause(cause) for cause in record.causes],
+        writes=record.write_count,
+        seconds=record.seconds,
+        **({"message": record.message} if record.message else {}),
+    )

@@ -1,0 +1,24 @@
+"""The workflow of a controller whose pass is one function."""
+
+from functools import cache
+
+from temporalio import workflow
+
+from longwatch.wire import Verdict, decode
+from longwatch.workflows.base import KeyWorkflow
+from longwatch.workflows.passes import Pass
+
+# Not the function's own name, so that renaming it leaves open workflows alone.
+STEP = "reconcile"
+
+
+class _OneStep(KeyWorkflow):
+    async def _run_round(self, current: Pass) -> Verdict:
+        return decode(Verdict, await current.named_step(STEP, [], may_write=True, rereads=True))
+
+
+@cache
+def stock_workflow(controller: str) -> type[KeyWorkflow]:
+    """A workflow type named after the controller. It runs none of the user's code, so needs no sandbox."""
+    cls = type("StockWorkflow", (_OneStep,), {"__module__": __name__})
+    return workflow.defn(name=f"longwatch.{controller}", sandboxed=False)(cls)

@@ -1,0 +1,1 @@
+from longwatch.testing import eventually  # noqa: F401
