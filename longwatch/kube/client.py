@@ -7,13 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
-import orjson
-
 from longwatch.kube import events, reading
 from longwatch.kube.errors import Conflict, NotFound
 from longwatch.kube.kinds import Json, Kind
 from longwatch.kube.reader import Reader
-from longwatch.kube.refusals import from_status
+from longwatch.kube.refusals import REPLACED, from_status
 from longwatch.kube.targets import Target
 from longwatch.kube.writes import Interceptor, Write, guarded, preconditions
 
@@ -91,7 +89,7 @@ class Kube(Reader):
         uid: str | None = None,
         resource_version: str | None = None,
     ) -> Json:
-        """Patch an object. If it no longer has `uid` or `resource_version`, raise Conflict and change nothing."""
+        """Patch an object, unless its `uid` or `resource_version` differs: that raises Conflict."""
         if type not in _PATCH_TYPES or isinstance(patch, list) != (type == "json"):
             raise ValueError("a patch is a dict with type 'merge' or 'strategic', or a list with type 'json'")
         target = self._target("patch", kind, namespace, name, subresource)
@@ -131,7 +129,7 @@ class Kube(Reader):
     def _intercepted(
         self, before: Callable[[Write], None], after: Callable[[Write], None], *, send: bool = True
     ) -> Self:
-        """A view on the same connection that calls `before` each attempt at a write, and `after` a success."""
+        """A view on this connection that calls `before` each attempt at a write, and `after` a success."""
         view = copy.copy(self)
         view._interceptor = Interceptor(before, after, send)
         return view
@@ -159,8 +157,7 @@ class Kube(Reader):
             content = await self._transport.request(lookup, accept=reading.accept(metadata_only=True))
             current = reading.decode(lookup, content).get("metadata") or {}
             if current.get("uid") != uid:
-                message = "the object was deleted and created again: its uid differs"
-                raise from_status(target, 409, {"reason": "Conflict", "message": message})
+                raise from_status(target, 409, {"reason": "Conflict", "message": REPLACED})
             try:
                 pinned = guarded(patch, preconditions(uid, current.get("resourceVersion", "")))
                 return await self._write(target, pinned, _MANAGER, content_type)
@@ -179,7 +176,7 @@ class Kube(Reader):
         hooks = self._interceptor
         name = target.name or (body.get("metadata") or {}).get("generateName", "")
         write = Write(target.verb, target.kind, target.namespace, name, target.subresource, body)
-        encoded = orjson.dumps(body, option=orjson.OPT_UTC_Z)
+        encoded = write.encoded()
         if hooks and not hooks.send:
             hooks.before(write)
             hooks.after(write)

@@ -107,7 +107,7 @@ class Plugin:
 
 
 def _cluster_info(context: Context, endpoint: Endpoint) -> Json:
-    info = {
+    info: Json = {
         key: context.cluster[key]
         for key in ("server", "tls-server-name", "proxy-url")
         if key in context.cluster

@@ -25,6 +25,7 @@ from longwatch.kube.targets import Target
 
 FIRST_DELAY, LONGEST_DELAY = 0.2, 30.0
 KIND_POLL = 2.0
+_JITTER = 1.5
 # A watch that the server ends sooner than this, with nothing new, has failed.
 _SHORT_WATCH = 0.9
 # A place at which the stream fails this often is given up for a fresh list.
@@ -130,8 +131,8 @@ class _Informer:
                     self.version = None
                 absent = False
                 yield Interrupted(error)
-                await asyncio.sleep(max(FIRST_DELAY, self.delay * random.uniform(0.5, 1)))
-                self.delay = min(self.delay * 2, LONGEST_DELAY)
+                await asyncio.sleep(self.delay * random.uniform(1, _JITTER))
+                self.delay = min(self.delay * 2, LONGEST_DELAY / _JITTER)
 
     def _target(self, verb: str) -> Target:
         target = self.kube._target(verb, self.kind, self.namespace)
@@ -220,7 +221,7 @@ class _Informer:
 
 
 def _complete_lines(target: Target, pending: bytearray, chunk: bytes) -> list[bytes]:
-    """The lines that `chunk` completes. The rest waits in `pending`, as bytes: it may end in half a character."""
+    """The lines that `chunk` completes. The rest, which may end in half a character, stays in `pending`."""
     *lines, rest = chunk.split(b"\n")
     if lines:
         lines[0] = bytes(pending) + lines[0]

@@ -16,7 +16,7 @@ class Provider:
         provider = context.user["auth-provider"]
         if provider.get("name") != "oidc":
             raise ConfigError(
-                f"{context.origin} uses auth-provider {provider.get('name')!r}, which kubectl has dropped too: "
+                f"{context.origin} uses auth-provider {provider.get('name')!r}, which is not supported: "
                 "switch to its exec plugin, such as gke-gcloud-auth-plugin or kubelogin"
             )
         self._origin = context.origin
@@ -30,7 +30,7 @@ class Provider:
         )
 
     async def token(self) -> str:
-        """The id-token, renewed with the refresh-token if it is about to expire. The file is not rewritten."""
+        """The id-token, renewed if it is about to expire. The kubeconfig is not rewritten."""
         settings = Configuration()
         try:
             async with asyncio.timeout(_TIMEOUT):

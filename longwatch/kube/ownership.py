@@ -25,7 +25,7 @@ def owner_reference(owner: Json | Resource) -> Json:
 
 
 async def add_finalizer(kube: Kube, kind: Kind, obj: Json | Resource, finalizer: str) -> Json | None:
-    """Add a finalizer and keep everyone else's. Returns the written object, or None if no write was needed.
+    """Add a finalizer and keep everyone else's. Returns the written object, or None with no write.
 
     Raises NotFound if the object is gone, Conflict if another has taken its name, and Invalid if its
     deletion has begun.
@@ -34,7 +34,7 @@ async def add_finalizer(kube: Kube, kind: Kind, obj: Json | Resource, finalizer:
 
 
 async def remove_finalizer(kube: Kube, kind: Kind, obj: Json | Resource, finalizer: str) -> Json | None:
-    """Remove a finalizer and keep everyone else's. Returns the written object, or None if no write was needed.
+    """Remove a finalizer and keep everyone else's. Returns the written object, or None with no write.
 
     An object that is gone needs none, and a new object under its name is left alone.
     """

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
 from longwatch.kube import reading
-from longwatch.kube.errors import Expired, Forbidden, InvalidName, KindMissing, NotFound, OutOfScope
+from longwatch.kube.errors import Expired, Forbidden, InvalidName, NotFound, OutOfScope
 from longwatch.kube.kinds import NAMESPACE, Json, Kind
 from longwatch.kube.refusals import from_status
 from longwatch.kube.resources import M, Resource, parse
@@ -157,7 +157,7 @@ class Reader:
         found: builtins.list[Any] = []
         for name in self.namespaces:
             if query:
-                # Only the server evaluates selectors. RBAC treats a list of one name as being about that name.
+                # Only the server evaluates selectors. To RBAC, this list is about one name.
                 fields = ",".join(filter(None, (f"metadata.name={name}", query.get("fieldSelector"))))
                 narrowed = query | {"fieldSelector": fields}
                 found += await self._snapshot(
@@ -177,9 +177,7 @@ class Reader:
             )
         except (NotFound, Forbidden):
             return
-        error = from_status(target, 404, {"reason": "NotFound"})
-        assert isinstance(error, KindMissing)
-        raise error from None
+        raise from_status(target, 404, {"reason": "NotFound"}) from None
 
     def _target(
         self,

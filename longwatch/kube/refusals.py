@@ -8,6 +8,7 @@ from longwatch.kube import errors
 from longwatch.kube.kinds import Json
 from longwatch.kube.targets import Target
 
+REPLACED = "the object was deleted and created again: its uid differs"
 _BY_CODE: dict[int, type[errors.ApiError]] = {
     400: errors.Invalid,
     401: errors.Unauthorized,
@@ -54,7 +55,7 @@ def from_status(target: Target, code: int, status: Json) -> errors.ApiError:
     elif code == 409 and reason == "AlreadyExists":
         error = errors.AlreadyExists
     elif code == 422 and target.verb != "create" and any(c.get("field") == "metadata.uid" for c in causes):
-        error, message = errors.Conflict, "the object was deleted and created again: its uid differs"
+        error, message = errors.Conflict, REPLACED
     return _error(error, target, code, reason, message)
 
 

@@ -224,7 +224,8 @@ def _fault(error: BaseException, timeout: float) -> str:
     if isinstance(error, aiohttp.ClientConnectorError):
         cause = error.os_error
         plain = not isinstance(cause, ssl.SSLError) and (cause.errno or 0) > 0
-        return f"cannot be reached: {os.strerror(cause.errno or 0) if plain else cause.strerror or type(cause).__name__}"
+        reason = os.strerror(cause.errno or 0) if plain else cause.strerror
+        return f"cannot be reached: {reason or type(cause).__name__}"
     return (
         "dropped the connection" if _was_dropped(error) else f"sent no valid answer ({type(error).__name__})"
     )

@@ -1,10 +1,15 @@
 """Writes as the engine sees them, and the preconditions that they carry."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import orjson
+
 from longwatch.kube.kinds import Json, Kind
+
+_NOT_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,13 @@ class Write:
     def __str__(self) -> str:
         what = "/".join(filter(None, (self.kind.name, self.subresource)))
         return f"{self.verb} {what} {'/'.join(filter(None, (self.namespace, self.name)))}"
+
+    def encoded(self) -> bytes:
+        content = orjson.dumps(self.body, option=orjson.OPT_UTC_Z)
+        if self.verb != "apply":
+            return content
+        # The server reads an apply as YAML, which refuses or folds some characters that JSON leaves bare.
+        return _NOT_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", content.decode()).encode()
 
     def imagined(self) -> Json:
         """Stands in for the server's answer when the write is not sent."""

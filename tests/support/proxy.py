@@ -4,7 +4,7 @@
         ...                                                   # give proxy.kubeconfig to a client or a process
         proxy.seen(verb="write", resource="pods/status")      # also proxy.requests, .reads and .writes
         proxy.fail(429, headers={"Retry-After": "1"}, verb="list", times=2)
-        proxy.call(lambda request: worker.kill(), after=True, verb="write", skip=2)   # after the third write
+        proxy.call(lambda request: worker.kill(), after=True, verb="write", skip=2)   # after write 3
         held = proxy.hold(verb="delete")
         await held.reached()
         held.release()

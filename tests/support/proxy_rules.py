@@ -1,6 +1,7 @@
 """What the fault proxy records, and how a fault chooses its requests."""
 
 import asyncio
+import inspect
 import json
 import re
 from collections.abc import Callable
@@ -87,21 +88,21 @@ class Rules:
         self.faults = []
 
     def hold(self, *, after=False, **which):
-        """Keep the request, or with `after` its answer, until `release`. It goes on even if its sender died."""
+        """Keep the request, or with `after` its answer, until `release`. A write outlives its sender."""
         return self._add("hold", None, after, **which)
 
     def call(self, function: Callable, *, after=False, **which):
-        """Run `function(request)`, sync or async, before the server sees it or before the sender hears back."""
+        """Run `function(request)`, sync or async, before the server sees it or `after` it has."""
         return self._add("call", function, after, **which)
 
     def fail(self, status, *, body=None, headers=None, after=False, **which):
-        """Answer with `status` and a Status object, or `body`. With `after` the server has acted all the same."""
+        """Answer with `status` and a Status object, or `body`. With `after` the server acts first."""
         if body is None:
             body = json.dumps({"kind": "Status", "code": status, "message": "injected by the proxy"}).encode()
         return self._add("fail", (status, body, headers), after, **which)
 
     def cut(self, *, after=False, at=None, **which):
-        """Drop the connection before the server sees the request, `after` it has, or `at` a byte of the answer."""
+        """Hang up before the server sees the request, `after` it has, or `at` a byte of the answer."""
         return self._add("cut", at, after or at is not None, **which)
 
     def silence(self, *, at=0, **which):
@@ -118,6 +119,6 @@ class Rules:
             fault.release()
 
     def _add(self, action, value, after, *, skip=0, times=1, **match):
-        Request("GET", "/", {}, {}, b"", 0).matches(**match)  # A misspelt filter fails here, in the test.
+        inspect.signature(Request.matches).bind(None, **match)  # A misspelt filter fails here, in the test.
         self.faults.append(Fault(action, value, after, match, skip, times))
         return self.faults[-1]
