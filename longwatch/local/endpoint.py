@@ -30,7 +30,7 @@ class Endpoint:
         try:
             connection = self._connection()
             try:
-                connection.request(method, path, body and json.dumps(body, default=str), headers)
+                connection.request(method, path, json.dumps(body, default=str) if body else None, headers)
                 response = connection.getresponse()
                 text = response.read().decode(errors="replace")
             finally:

@@ -146,9 +146,8 @@ class Stack:
             self._cleanup.callback(server.stop, kill=True)
 
     def _claim_directory(self) -> Path:
-        if self._kept_directory is None:
-            return self._cleanup.enter_context(processes.temporary_directory())
-        directory = Path(self._kept_directory).absolute()
+        chosen = self._kept_directory or self._cleanup.enter_context(processes.temporary_directory())
+        directory = Path(chosen).absolute()
         try:
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = self._cleanup.enter_context((directory / "lock").open("w"))

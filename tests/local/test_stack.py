@@ -149,6 +149,12 @@ async def test_the_cluster_keeps_its_objects_and_its_kubelet_across_a_restart(st
     await eventually(running, timeout=90)
 
 
+def test_a_second_stack_cannot_take_over_a_running_ones_directory(stack):
+    with pytest.raises(StackError, match="Another local stack is running"):
+        Stack(directory=stack.directory).start()
+    assert stack.token in stack.kubeconfig.read_text()
+
+
 def test_an_unknown_server_is_refused_with_the_choices(stack):
     with pytest.raises(StackError, match=r"no server 'apiserver'.*kube-apiserver"):
         stack.stop("apiserver")
