@@ -1,6 +1,7 @@
 """Reading collections page by page, for the client and the informer alike."""
 
 import asyncio
+import gc
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
     from longwatch.kube.transport import Transport
 
 FIRST_PAGE = 500
-# Every page costs the server a scan of what remains, and costs us several times its size in memory.
-PAGE_BYTES = 4 * 2**20
+# Every page costs the server a scan of what remains, and costs us about 15 times its size in memory.
+PAGE_BYTES = 2 * 2**20
 _LARGEST_PAGE = 10_000
 # A little more than the server's own limit of 60 s, so that its explanation arrives first.
 _TIMEOUT = 65.0
@@ -44,10 +45,16 @@ def accept(metadata_only: bool, shape: str = "PartialObjectMetadata") -> str:
 
 
 def decode(target: Target, content: bytes) -> Json:
+    # Parsing makes no cycles, yet the collections that its allocations set off would double its cost.
+    collecting = gc.isenabled()
+    gc.disable()
     try:
         decoded = orjson.loads(content)
     except orjson.JSONDecodeError:
         decoded = None
+    finally:
+        if collecting:
+            gc.enable()
     if not isinstance(decoded, dict):
         raise Unreadable(
             f"cannot {target}: the answer is not a JSON object; check that the URL is an API server's"

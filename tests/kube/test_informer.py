@@ -1,5 +1,6 @@
 import asyncio
 import json
+from contextlib import aclosing
 
 import pytest
 
@@ -149,7 +150,8 @@ async def test_a_kind_may_come_late_go_and_come_again(kube, namespace, monkeypat
 async def test_no_answer_causes_a_tight_loop(kube, proxy, proxied, namespace):
     answers = [
         (200, b""), (200, b"{}\n"), (200, b'{"type": "ADD'), (200, error_event(410)), (200, error_event(500)),
-        (204, b""), (302, b""), (401, None), (403, None), (404, b"404 page not found"), (410, None), (500, b""),
+        (204, b""), (302, b""), (401, None), (403, None), (410, None), (500, b""),
+        (404, b"404 page not found"),
     ]  # fmt: skip
     cases = {f"{verb}-{n}": (verb, *answer) for n, answer in enumerate(answers) for verb in ("list", "watch")}
 
@@ -177,3 +179,18 @@ async def test_a_missing_right_is_reported_and_never_raised(stack):
     async with await Kube.connect(stack.kubeconfig_for([])) as nobody, following(nobody, None) as seen:
         await eventually(lambda: len(seen.events) > 1)
     assert all(isinstance(event.error, Forbidden) for event in seen.events)
+
+
+async def test_a_burst_leaves_turns_for_other_tasks(proxy, proxied, namespace, monkeypatch):
+    monkeypatch.setattr(informer, "_LONGEST_TURN", -1)
+    change = b'{"type": "ADDED", "object": {"metadata": {"name": "a", "resourceVersion": "1"}}}\n'
+    proxy.fail(200, body=change * 3, verb="watch")
+    order = []
+    async with aclosing(informer.follow(proxied, CONFIG_MAP, namespace=namespace)) as events:
+        async for event in events:
+            if isinstance(event, Changed):
+                order.append("event")
+                asyncio.get_running_loop().call_soon(order.append, "other")
+            if order.count("event") == 3:
+                break
+    assert order[:5] == ["event", "other", "event", "other", "event"]

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import subprocess
 import sys
 
@@ -84,6 +85,7 @@ async def test_a_gateways_own_pages_are_never_taken_for_absence(proxy, proxied, 
         proxy.fail(200, body=body)
         with pytest.raises(Unreadable):
             await proxied.list(CONFIG_MAP, namespace)
+    assert gc.isenabled()
 
 
 async def test_a_paged_list_shows_one_moment(kube, proxy, proxied, namespace, monkeypatch):

@@ -8,7 +8,7 @@
         held = proxy.hold(verb="delete")
         await held.reached()
         held.release()
-        proxy.cut_watches(resource="pods")                    # those open now; also silence_watches and inject
+        proxy.cut_watches(resource="pods")                    # the open ones; also silence_watches, inject
 
 A fault strikes one request unless `times` says otherwise (None is all). See proxy_rules.py for all faults
 and filters. The proxy runs on the test's event loop, so a blocking call in the test stalls it.
