@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
@@ -78,23 +79,28 @@ class WithSettings(click.Command):
 
     def _users_controllers(self, ctx: click.Context, args: list[str]) -> list[Controller]:
         """Their flags must exist before parsing, so look ahead. Mistakes are left to the real parse."""
-        texts = (
-            [os.environ.get(variable_of("--controllers"), "")]
-            if "--controllers" not in " ".join(args)
-            else []
-        )
-        by_argument = any(isinstance(param, click.Argument) for param in self.params)
-        for previous, argument in zip(["", *args], args, strict=False):
-            if previous == "--controllers" or (by_argument and not previous.startswith("-")):
-                texts.append(argument)
-            elif argument.startswith("--controllers="):
-                texts.append(argument.partition("=")[2])
+        if any(isinstance(param, click.Argument) for param in self.params):
+            text = self._first_argument(args)
+        else:
+            text = os.environ.get(variable_of("--controllers"), "")
+            for previous, argument in zip(["", *args], args, strict=False):
+                if previous == "--controllers" or argument.startswith("--controllers="):
+                    text = argument.removeprefix("--controllers=")
         try:
-            return [
-                find_controller(name.strip()) for text in texts[:1] for name in text.split(",") if ":" in name
-            ]
+            return [find_controller(name.strip()) for name in text.split(",") if ":" in name]
         except ValueError as error:
             raise click.UsageError(str(error), ctx) from None
+
+    def _first_argument(self, args: list[str]) -> str:
+        """Every flag but a switch takes the next word, unless its value is attached or a flag follows."""
+        switches = {"--", "-h", "--help"}.union(
+            *(p.opts for p in self.params if getattr(p, "is_flag", False))
+        )
+        for previous, argument in zip(["", *args], args, strict=False):
+            takes_value = re.fullmatch("-[^-]|--[^=]+", previous) and previous not in switches
+            if not takes_value and not argument.startswith("-"):
+                return argument
+        return ""
 
 
 def configured(controllers: Sequence[Controller]) -> list[Controller]:

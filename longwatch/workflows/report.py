@@ -54,14 +54,12 @@ def status(
         "passes": state.passes,
         "failures": state.failures,
         "error": error_of(state),
-        "next_deadline": _timestamp(deadline.at) if deadline else None,
+        "next_deadline": timestamp(deadline.at) if deadline else None,
         "running": [asdict(cause) for cause in running or ()],
         "pending": [asdict(cause) for cause in state.pending],
         "faults": [asdict(fault) for fault in state.faults],
         "details": state.details,
-        "recent": [
-            asdict(one) | {"started_at": _timestamp(one.started_at)} for one in reversed(state.recent)
-        ],
+        "recent": [asdict(one) | {"started_at": timestamp(one.started_at)} for one in reversed(state.recent)],
     }
 
 
@@ -74,7 +72,7 @@ def details(state: KeyState, running: list[Cause] | None, deadline: Deadline | N
         lines.append(f"**Error:** {code_span(error)}")
     if deadline:
         lines.append(
-            f"**Next pass:** {_timestamp(deadline.at)}, at the end of {_WAITING_FOR[deadline.reason]}"
+            f"**Next pass:** {timestamp(deadline.at)}, at the end of {_WAITING_FOR[deadline.reason]}"
         )
     elif running is None:
         lines.append(f"**Next pass:** {'after `resume`' if state.suspended else 'on the next change'}")
@@ -101,7 +99,7 @@ def _last_pass(record: PassRecord) -> list[str]:
     if record.write_count > len(writes):
         writes.append(f"- and {record.write_count - len(writes)} more")
     return [
-        f"**Last pass:** {record.outcome} at {_timestamp(record.started_at)}{says}",
+        f"**Last pass:** {record.outcome} at {timestamp(record.started_at)}{says}",
         f"**Woken by:** {_causes(record.causes)}",
         "**Wrote:**\n\n" + "\n".join(writes) if writes else "**Wrote:** nothing",
     ]
@@ -111,5 +109,5 @@ def _causes(causes: list[Cause]) -> str:
     return ", ".join(code_span(describe_cause(cause)) for cause in causes)
 
 
-def _timestamp(seconds: float) -> str:
+def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,0 +1,54 @@
+"""CONTROLLER and KEY on the command line."""
+
+import re
+from dataclasses import dataclass
+
+import click
+from temporalio.client import Client
+
+from longwatch.activities.steps import check_served
+from longwatch.cli.choosing import built_in, find_controller
+from longwatch.cli.options import combined
+from longwatch.declaration import Controller
+from longwatch.keys import InvalidKey, check_key, id_prefix
+from longwatch.signals import RPC_TIMEOUT
+
+
+@dataclass(frozen=True)
+class Named:
+    """A controller. One that was named without its module has no declaration."""
+
+    name: str
+    declaration: Controller | None = None
+
+    def check_key(self, key: str, namespaces: tuple[str, ...] = ()) -> None:
+        try:
+            if self.declaration:
+                check_served(self.declaration, key, namespaces)
+            else:
+                check_key(key)
+        except InvalidKey as error:
+            raise click.UsageError(str(error)) from None
+
+    async def workflow_type(self, client: Client, instance: str) -> str:
+        """The type of any workflow that this controller has had, which also shows that the name is one."""
+        # Names and instances are checked to hold no quote.
+        prefix = id_prefix(instance, self.name)
+        query = f"WorkflowId STARTS_WITH '{prefix}' AND TaskQueue = '{instance}'"
+        async for execution in client.list_workflows(query, page_size=10, rpc_timeout=RPC_TIMEOUT):
+            if execution.id.startswith(prefix):
+                return execution.workflow_type
+        raise click.ClickException(
+            f"unknown controller {self.name!r}: instance {instance} has no workflow of that name; "
+            f"choose {', '.join(built_in())} or your own module:name"
+        )
+
+
+def named(text: str) -> Named:
+    if ":" not in text and text not in built_in() and re.fullmatch(r"[a-z][a-z0-9-]{0,39}", text):
+        return Named(text)
+    controller = find_controller(text)
+    return Named(controller.name, controller)
+
+
+key_arguments = combined(click.argument("controller", type=named), click.argument("key"))

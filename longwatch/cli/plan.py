@@ -1,0 +1,96 @@
+"""`longwatch plan`."""
+
+import asyncio
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from datetime import timedelta
+
+import click
+
+from longwatch.cli.choosing import WithSettings, configured, find_controller
+from longwatch.cli.describe import fault_line, outcome_line
+from longwatch.cli.naming import Named
+from longwatch.cli.options import cluster_options
+from longwatch.cli.output import indented, output_option, say, say_json, yaml_lines
+from longwatch.cli.session import timeout_option
+from longwatch.connections import ClusterChoice, check_cluster, connect_cluster
+from longwatch.declaration import Controller, check_installed
+from longwatch.dryrun import DryRun, dry_run
+from longwatch.durations import format_duration
+from longwatch.logs import configure_logging
+
+_VERBS = {
+    "write": "Would",
+    "external": "Would, outside Kubernetes:",
+    "call": "Would call",
+    "wait": "Would wait",
+}
+
+
+def _installed(name: str) -> Controller:
+    controller = find_controller(name)
+    check_installed(controller)
+    return controller
+
+
+@click.command(cls=WithSettings)
+@click.argument("controller", type=_installed)
+@click.argument("key")
+@output_option
+@cluster_options
+@timeout_option("5m")
+def plan(
+    controller: Controller,
+    key: str,
+    output: str,
+    kubeconfig: str | None,
+    context: str | None,
+    namespaces: tuple[str, ...] | None,
+    timeout: timedelta,
+) -> None:
+    """Print what a pass would write. Only reads, and needs no Temporal.
+
+    CONTROLLER is a built-in's name or module:name. Fails if the pass would fail or stall.
+
+    \b
+    longwatch plan cordon node-1 --context staging
+    """
+    (controller,) = configured([controller])
+    Named(controller.name, controller).check_key(key, namespaces or ())
+    configure_logging("warning", "auto")
+    choice = ClusterChoice(kubeconfig, context, namespaces or ())
+    try:
+        # A `print` in someone's pass must not end up in the JSON.
+        with redirect_stdout(sys.stderr):
+            result = asyncio.run(asyncio.wait_for(_run(controller, key, choice), timeout.total_seconds()))
+    except TimeoutError:
+        raise click.ClickException(f"timed out after {format_duration(timeout)}") from None
+    if output == "json":
+        say_json({"controller": controller.name, "key": key} | asdict(result))
+    else:
+        say(*_lines(result))
+    if result.outcome in ("failed", "stalled"):
+        verb = "fail" if result.outcome == "failed" else "stall"
+        raise click.ClickException(f"the pass would {verb}: {result.message}")
+
+
+async def _run(controller: Controller, key: str, choice: ClusterChoice) -> DryRun:
+    async with await connect_cluster(choice) as kube:
+        await check_cluster(kube)
+        return await dry_run(controller, key, kube)
+
+
+def _lines(result: DryRun) -> list[str]:
+    lines = []
+    for skipped in result.skipped:
+        body = [] if skipped.body is None else yaml_lines(skipped.body)
+        lines += [f"{_VERBS[skipped.type]} {skipped.description}", *indented(body, 4), ""]
+    lines += [f"Fault:    {fault_line(asdict(fault))}" for fault in result.faults]
+    after = "" if result.after is None else f" in {format_duration(timedelta(seconds=result.after))}"
+    writes = sum(skipped.type in ("write", "external") for skipped in result.skipped)
+    return [
+        *lines,
+        f"Outcome:  {outcome_line(result.outcome + after, result.message)}",
+        f"Writes:   {writes} planned, none sent",
+    ]
