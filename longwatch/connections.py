@@ -47,8 +47,22 @@ async def connect_temporal(runtime: Runtime | None = None) -> Client:
     address = config["target_host"]
     try:
         client = await asyncio.wait_for(Client.connect(**config, runtime=runtime), 10)
+    except (RuntimeError, TimeoutError) as error:
+        raise _classify(address, str(error) or "timed out") from None
+    except ValueError as error:
+        raise Misconfigured(
+            one_line(f"cannot use the Temporal settings: {error}; check TEMPORAL_*")
+        ) from None
+    await check_temporal(client, timedelta(seconds=10))
+    return client
+
+
+async def check_temporal(client: Client, timeout: timedelta) -> None:
+    """One call that needs the server, the credentials and the namespace. Raises NotUp or Misconfigured."""
+    address = client.service_client.config.target_host
+    try:
         request = DescribeNamespaceRequest(namespace=client.namespace)
-        await client.workflow_service.describe_namespace(request, timeout=timedelta(seconds=10))
+        await client.workflow_service.describe_namespace(request, timeout=timeout)
     except RPCError as error:
         if error.status == RPCStatusCode.NOT_FOUND:
             raise Misconfigured(
@@ -56,13 +70,6 @@ async def connect_temporal(runtime: Runtime | None = None) -> Client:
                 "create it, or set TEMPORAL_NAMESPACE"
             ) from None
         raise _classify(address, f"{error.status.name} {error.message}") from None
-    except (RuntimeError, TimeoutError) as error:
-        raise _classify(address, str(error) or "timed out") from None
-    except ValueError as error:
-        raise Misconfigured(
-            one_line(f"cannot use the Temporal settings: {error}; check TEMPORAL_*")
-        ) from None
-    return client
 
 
 async def connect_cluster(choice: ClusterChoice) -> Kube:
@@ -109,6 +116,9 @@ def _temporal_config() -> ClientConnectConfig:
             f"cannot read the Temporal settings: {cause}; check TEMPORAL_* and the profile"
         ) from None
     config.setdefault("target_host", "localhost:7233")
+    if key := config.get("api_key"):
+        # A Secret made from a file ends in a line break, which no header can hold.
+        config["api_key"] = key.strip()
     return config
 
 

@@ -7,7 +7,8 @@ from prometheus_client import Counter, Gauge, Histogram
 from longwatch.wire import OutcomeName
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_WATCH = ["resource", "namespace", "selector"]
+# Not "namespace": Prometheus gives that label to the pod that it scrapes.
+_WATCH = ["resource", "scope", "selector"]
 
 EVENTS = Counter("longwatch_events", "Watch events seen", ["controller"])
 FILTERED = Counter("longwatch_events_filtered", "Events that woke no key", ["controller"])

@@ -43,7 +43,8 @@ def cluster_rules(rights: Iterable[Right], namespaces: Sequence[str] = ()) -> li
 
 def split_cluster_scoped(rights: Iterable[Right]) -> tuple[list[Right], list[Right]]:
     """A limited instance's rights on its own Namespace objects, and those that stay cluster-wide."""
-    named, unnamed = [], []
+    named: list[Right] = []
+    unnamed: list[Right] = []
     for right in rights:
         if right.kind == NAMESPACE:
             for verb in right.verbs.split():

@@ -10,14 +10,26 @@ from typing import Any
 
 import structlog
 from temporalio.client import Client
-from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.worker import Worker
 
-from longwatch.connections import ClusterChoice, check_cluster, connect_cluster, connect_temporal, until_up
+from longwatch.connections import (
+    ClusterChoice,
+    Misconfigured,
+    NotUp,
+    check_cluster,
+    check_temporal,
+    connect_cluster,
+    connect_temporal,
+    until_up,
+)
 from longwatch.declaration import Controller
+from longwatch.endpoints import BindAddress, Endpoints
 from longwatch.logs import sdk_logging
 from longwatch.watcher import DEFAULT_RESYNC, Watcher
 from longwatch.worker import WORKER_OPTIONS, LongwatchPlugin
+
+# Under the chart's probe timeout, so that the answer names the cause.
+_TEMPORAL_PATIENCE = timedelta(seconds=3)
 
 log = structlog.get_logger()
 
@@ -31,6 +43,8 @@ class ServiceOptions:
     cluster: ClusterChoice = field(default_factory=ClusterChoice)
     resync: timedelta = DEFAULT_RESYNC
     max_concurrent_activities: int = 100
+    health_probe_address: BindAddress | None = None
+    metrics_address: BindAddress | None = None
 
 
 class Service:
@@ -38,6 +52,7 @@ class Service:
         self._options = options
         self._starting: str | None = "starting"
         self._watcher: Watcher | None = None
+        self._client: Client | None = None
 
     def problems(self) -> list[str]:
         """Why the process is not ready. Empty when it is."""
@@ -45,13 +60,24 @@ class Service:
             return [self._starting]
         return self._watcher.problems() if self._watcher else []
 
+    async def diagnose(self) -> list[str]:
+        """`problems`, and whether Temporal answers now: a worker, or an idle watcher, would not notice."""
+        try:
+            if self._client:
+                await check_temporal(self._client, _TEMPORAL_PATIENCE)
+        except (NotUp, Misconfigured) as error:
+            return [*self.problems(), str(error)]
+        return self.problems()
+
     async def run(self) -> None:
         """Serve until cancelled, then let the steps under way finish."""
         options = self._options
         async with AsyncExitStack() as stack:
+            endpoints = Endpoints(options.health_probe_address, options.metrics_address, self.diagnose)
+            await stack.enter_async_context(endpoints.serving())
             kube = await stack.enter_async_context(await connect_cluster(options.cluster))
             await until_up(lambda: check_cluster(kube), self._note_waiting)
-            runtime = Runtime(telemetry=TelemetryConfig(logging=sdk_logging()))
+            runtime = endpoints.sdk_runtime(sdk_logging())
             client = await until_up(lambda: connect_temporal(runtime), self._note_waiting)
             tasks = await stack.enter_async_context(asyncio.TaskGroup())
             if options.worker:
@@ -59,7 +85,7 @@ class Service:
             if options.watcher:
                 self._watcher = Watcher(options.controllers, kube, client, options.instance, options.resync)
                 tasks.create_task(self._watcher.run())
-            self._starting = None
+            self._starting, self._client = None, client
             log.info(
                 "started",
                 instance=options.instance,

@@ -16,6 +16,7 @@ from longwatch.cli.options import (
 )
 from longwatch.connections import ClusterChoice
 from longwatch.declaration import Controller, check_installed
+from longwatch.endpoints import BindAddress, parse_bind_address
 from longwatch.logs import configure_logging
 from longwatch.service import Service, ServiceOptions, run_until_signalled
 
@@ -36,6 +37,18 @@ _service_options = combined(
         type=click.IntRange(min=1),
         default=100,
         help="Steps that a worker runs at once: this many local activities, and as many ordinary ones.",
+    ),
+    option(
+        "--health-probe-bind-address",
+        type=parse_bind_address,
+        metavar="ADDRESS",
+        help="Serve /healthz and /readyz here, such as :8081. Closed when unset or 0.",
+    ),
+    option(
+        "--metrics-bind-address",
+        type=parse_bind_address,
+        metavar="ADDRESS",
+        help="Serve /metrics here, such as :8080. Closed when unset or 0.",
     ),
     logging_options,
 )
@@ -73,6 +86,8 @@ def _serve(
     namespaces: tuple[str, ...] | None,
     resync: timedelta,
     max_concurrent_activities: int,
+    health_probe_bind_address: BindAddress | None,
+    metrics_bind_address: BindAddress | None,
     log_level: str,
     log_encoding: str,
 ) -> None:
@@ -89,6 +104,8 @@ def _serve(
         cluster=ClusterChoice(kubeconfig, context, namespaces or ()),
         resync=resync,
         max_concurrent_activities=max_concurrent_activities,
+        health_probe_address=health_probe_bind_address,
+        metrics_address=metrics_bind_address,
     )
     configure_logging(log_level, log_encoding)
     run_until_signalled(Service(options).run)
