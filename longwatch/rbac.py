@@ -53,7 +53,7 @@ def split_cluster_scoped(rights: Iterable[Right]) -> tuple[list[Right], list[Rig
                     Right(NAMESPACE, verb, subresource=right.subresource)
                 )
             # A limited client answers a plain list of Namespaces with one get for each of its own.
-            if "list" in right.verbs.split():
+            if "list" in right.verbs.split() and "watch" not in right.verbs.split():
                 named.append(Right(NAMESPACE, "get"))
         elif not right.kind.namespaced:
             unnamed.append(right)

@@ -9,7 +9,7 @@ import yaml
 from longwatch.cli.choosing import built_in, find_controller, find_controllers
 from longwatch.cli.options import instance_option, namespaces_option, option
 from longwatch.declaration import Controller, Right
-from longwatch.kube import Json
+from longwatch.kube import NAMESPACE, Json
 from longwatch.rbac import binding, roles, rules, split_cluster_scoped, watcher_rights, worker_rights
 
 _RIGHTS = {"watcher": watcher_rights, "worker": worker_rights}
@@ -87,7 +87,9 @@ def _by_scope(rights: Sequence[Right]) -> Json:
     named, unnamed = split_cluster_scoped(rights)
     scopes = {
         "cluster": rules(unnamed),
+        # On Namespace objects: by name for a limited instance, and else on all of them.
         "ownNamespaces": rules(named),
+        "allNamespaces": rules(right for right in rights if right.kind == NAMESPACE),
         "namespaced": rules(right for right in rights if right.kind.namespaced),
     }
     return {scope: found for scope, found in scopes.items() if found}
