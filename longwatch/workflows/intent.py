@@ -1,0 +1,56 @@
+"""The order of the intent controller's steps."""
+
+from dataclasses import asdict, replace
+from datetime import timedelta
+
+from temporalio import workflow
+
+from longwatch import Again, Done, Gone, KeyWorkflow, Outcome, StepFailed
+from longwatch.activities.intent import read_intent
+from longwatch.rules.intent import Delivery, Reading, Record, next_record, next_sequence
+
+_ROLLOUT = timedelta(minutes=2)
+
+
+@workflow.defn(name="longwatch.intent", sandboxed=False)
+class IntentWorkflow(KeyWorkflow):
+    async def reconcile(self) -> Outcome:
+        reading = await self.read(read_intent, summary="Read the Intent and build its record")
+        resend = bool(self.causes & {"manual", "resync"})
+        record = next_record(self.key, reading, self._last(), resend=resend)
+        if record:
+            try:
+                await self._deliver(record, reading)
+            except StepFailed as failure:
+                if not isinstance(failure.__cause__, TimeoutError):
+                    raise
+                # No backoff: a record must be waiting on the task queue when the planner returns.
+                return Again(timedelta(), f"no planner on task queue {reading.planner} answered in time")
+            if record.deleted and reading.record:
+                # That deletion was of an earlier Intent of this name. The present one is still owed.
+                return await self.reconcile()
+        if not reading.uid:
+            return Gone("the Intent is deleted")
+        message = _summary(reading, sent=record is not None)
+        # In a rollout, the new watcher's sweep can be served by a worker that still has the old planner.
+        return Again(_ROLLOUT, message) if "start" in self.causes and reading.record else Done(message)
+
+    async def _deliver(self, record: Record, reading: Reading) -> None:
+        record = replace(record, sequence=next_sequence(self._last(), self.now()))
+        # Noted first, since an attempt that fails or times out may have reached the planner all the same.
+        self.details.update(asdict(Delivery(record, reading.planner)))
+        if reading.planner:
+            timeout = timedelta(seconds=reading.timeout)
+            await self.call("plan_intent", asdict(record), task_queue=reading.planner, timeout=timeout)
+            self.details["acknowledged"] = True
+
+    def _last(self) -> Delivery | None:
+        if not (details := self.details):
+            return None
+        return Delivery(Record(**details["record"]), details["planner"], details["acknowledged"])
+
+
+def _summary(reading: Reading, *, sent: bool) -> str:
+    if not reading.planner:
+        return "no planner is set; the record is in status"
+    return f"the planner on task queue {reading.planner} {'took' if sent else 'already has'} the record"
