@@ -1,0 +1,107 @@
+"""The clusterprofile controller's reads and writes."""
+
+import asyncio
+from datetime import UTC, datetime
+
+from longwatch import Context
+from longwatch.kube import NAMESPACE, Json
+from longwatch.rules import clusterprofile as rules
+from longwatch.rules.clusterprofile import (
+    BINDING,
+    CLUSTER,
+    CLUSTER_SET,
+    PROFILE,
+    NewProfile,
+    OldProfile,
+    ProfilePlan,
+    Selection,
+)
+
+
+async def plan_profiles(ctx: Context) -> ProfilePlan:
+    if not await _is_active(ctx):
+        return ProfilePlan(gone="the namespace is missing or terminating")
+    bindings = await ctx.kube.list(BINDING, ctx.key)
+    (selection, clusters), listed = await asyncio.gather(
+        _select(ctx, bindings), ctx.kube.list(PROFILE, ctx.key)
+    )
+    if not bindings and not any(map(rules.is_ours, listed)):
+        return ProfilePlan(gone="the namespace has no binding and no profile of ours")
+    profiles = rules.by_name(listed)
+    await _report_faults(ctx, selection, profiles)
+    tasks = rules.tasks(selection, rules.by_name(clusters), profiles, datetime.now(UTC))
+    batch = ctx.batch("profiles", tasks, key=rules.turn, limit=rules.batch_limit(tasks))
+    return rules.plan_of(len(selection.wanted), batch)
+
+
+async def create_profiles(ctx: Context, profiles: list[NewProfile]) -> None:
+    # A name taken since the read begins the pass again, which then sees whose profile it is.
+    await ctx.each(profiles, lambda profile: ctx.kube.create(PROFILE, rules.manifest(ctx.key, profile)))
+
+
+async def delete_profiles(ctx: Context, profiles: list[OldProfile]) -> None:
+    if not await _is_active(ctx):
+        return
+    selection, _ = await _select(ctx, await ctx.kube.list(BINDING, ctx.key), metadata_only=True)
+    await ctx.each(
+        (profile for profile in profiles if selection.drops(profile.name)),
+        lambda profile: ctx.kube.delete(PROFILE, profile.name, ctx.key, uid=profile.uid),
+    )
+
+
+async def update_profiles(ctx: Context, names: list[str]) -> None:
+    """Reads what it copies, since claims and messages are too large for a plan."""
+    only = {"metadata.name": names[0]} if len(names) == 1 else None
+    clusters, profiles = map(
+        rules.by_name,
+        await asyncio.gather(
+            ctx.kube.list(CLUSTER, fields=only), ctx.kube.list(PROFILE, ctx.key, fields=only)
+        ),
+    )
+    ours = [name for name in names if name in clusters and name in profiles and rules.is_ours(profiles[name])]
+
+    async def copy_status(name: str) -> None:
+        if patch := rules.status_patch(profiles[name], clusters[name], datetime.now(UTC)):
+            # The patch replaces the list of conditions, so the version guards other writers' entries.
+            uid, version = (profiles[name]["metadata"][part] for part in ("uid", "resourceVersion"))
+            await ctx.kube.patch(
+                PROFILE, name, ctx.key, patch, subresource="status", uid=uid, resource_version=version
+            )
+
+    async def restore_identity(name: str) -> None:
+        if patch := rules.identity_patch(profiles[name], clusters[name]):
+            await ctx.kube.patch(PROFILE, name, ctx.key, patch, uid=profiles[name]["metadata"]["uid"])
+
+    # Apart, so that neither failing holds the other back.
+    await ctx.each(ours, copy_status)
+    await ctx.each(ours, restore_identity)
+
+
+async def _is_active(ctx: Context) -> bool:
+    namespace = await ctx.kube.get(NAMESPACE, ctx.key, metadata_only=True)
+    return namespace is not None and not rules.is_terminating(namespace)
+
+
+async def _select(
+    ctx: Context, bindings: list[Json], *, metadata_only: bool = False
+) -> tuple[Selection, list[Json]]:
+    """What the bindings select, and the clusters that were read to find out."""
+    bound = rules.bound_sets(bindings)
+    if not bound:
+        return Selection({}, []), []
+    sets, clusters = await asyncio.gather(
+        ctx.kube.list(CLUSTER_SET), ctx.kube.list(CLUSTER, metadata_only=metadata_only)
+    )
+    return rules.select(bound, sets, clusters), clusters
+
+
+async def _report_faults(ctx: Context, selection: Selection, profiles: dict[str, Json]) -> None:
+    for cluster_set, error in selection.broken:
+        await ctx.fault(cluster_set, "InvalidSelector", f"{error}; no profile is deleted where it is bound")
+    for name, cluster in selection.wanted.items():
+        if name in profiles and not rules.is_ours(profiles[name]):
+            message = "another manager's profile holds this name, so the cluster of that name gets none here"
+            await ctx.fault(profiles[name], "NameTaken", message)
+        elif rules.has_incomplete_claim(cluster):
+            message = "a claim without a name or a value is left out of the cluster's profiles"
+            await ctx.fault(cluster, "IncompleteClaim", message)

@@ -1,0 +1,182 @@
+"""Which Skyhooks select a node, and the labels that say so."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from longwatch.kube import InvalidSelector, Json, Kind, Selector
+
+SKYHOOK = Kind("skyhook.nvidia.com/v1alpha1", "Skyhook", "skyhooks", namespaced=False)
+PREFIX = "skyhook.longwatch/"
+IGNORE = "skyhook.nvidia.com/ignore"
+SELECTED, IGNORED = "selected", "ignored"
+# This many tallies fit in a workflow's details, even under the longest names.
+MOST_TALLIED = 150
+
+_LONGEST_LABEL_NAME = 63
+_HASH_LENGTH = 16
+_NODE_SHAPES_REMEMBERED = 1024
+
+Labels = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Count:
+    """The nodes that one Skyhook selects."""
+
+    name: str
+    uid: str
+    selected: int = 0
+    ignored: int = 0
+
+
+@dataclass(frozen=True)
+class SkyhookPlan:
+    """`relabel` names nodes whose labels are out of date, and `more` says that another batch follows."""
+
+    nodes: int = 0
+    skyhooks: int = 0
+    counts: list[Count] = field(default_factory=list)
+    relabel: list[str] = field(default_factory=list)
+    more: bool = False
+
+
+@dataclass(frozen=True)
+class Changes:
+    """By Skyhook: how many of its labels were set, and how many removed."""
+
+    labelled: dict[str, int] = field(default_factory=dict)
+    unlabelled: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A Skyhook's entry in `status`: its nodes, its latest change, and whether an Event has told of it."""
+
+    selected: int = 0
+    ignored: int = 0
+    labelled: int = 0
+    unlabelled: int = 0
+    announced: bool = True
+
+
+@dataclass(frozen=True)
+class Announcement:
+    name: str
+    uid: str
+    tally: Tally
+
+
+def label_for(skyhook: str) -> str:
+    """A stored format. No object's name has an underscore, so a shortened name is never another's own."""
+    if len(skyhook) > _LONGEST_LABEL_NAME:
+        digest = hashlib.sha256(skyhook.encode()).hexdigest()[:_HASH_LENGTH]
+        skyhook = f"{skyhook[: _LONGEST_LABEL_NAME - _HASH_LENGTH - 1]}_{digest}"
+    return PREFIX + skyhook
+
+
+def labels_of(node: Json) -> Labels:
+    labels: Labels = node["metadata"].get("labels") or {}
+    return labels
+
+
+def published(labels: Labels) -> dict[str, str]:
+    return {key: value for key, value in labels.items() if key.startswith(PREFIX)}
+
+
+def differ_only_in_our_labels(one: Json, other: Json) -> bool:
+    changed = labels_of(one).items() ^ labels_of(other).items()
+    return all(key.startswith(PREFIX) for key, _ in changed)
+
+
+class Matcher:
+    """All the Skyhooks that are not being deleted, ready to be matched against many nodes."""
+
+    def __init__(self, skyhooks: Iterable[Json]) -> None:
+        self.broken: list[tuple[Json, str]] = []
+        self._valid: dict[str, tuple[Json, Selector]] = {}
+        keys = {IGNORE}
+        for skyhook in sorted(skyhooks, key=lambda skyhook: skyhook["metadata"]["name"]):
+            metadata, selector = skyhook["metadata"], skyhook.get("spec", {}).get("nodeSelectors") or {}
+            if metadata.get("deletionTimestamp"):
+                continue
+            try:
+                self._valid[label_for(metadata["name"])] = metadata, Selector.parse(selector)
+            except InvalidSelector as error:
+                self.broken.append((skyhook, str(error)))
+            else:
+                keys.update(selector.get("matchLabels") or ())
+                keys.update(term["key"] for term in selector.get("matchExpressions") or ())
+        self._held = {label_for(skyhook["metadata"]["name"]) for skyhook, _ in self.broken}
+        # Selectors see only these keys. Nodes that agree on them have one shape, which is matched once.
+        self._keys = [key for key in keys if not key.startswith(PREFIX)]
+        self._wanted = lru_cache(_NODE_SHAPES_REMEMBERED)(self._match)
+
+    def __len__(self) -> int:
+        return len(self._valid) + len(self.broken)
+
+    def concerns(self, labels: Labels) -> bool:
+        """Some Skyhook selects the node, did so, or cannot be evaluated and so might."""
+        return bool(self.broken or self._wanted(self._shape(labels)) or published(labels))
+
+    def patch(self, labels: Labels) -> dict[str, str | None]:
+        """The labels to set, and with None those to remove. Empty if the node is up to date."""
+        wanted, present = self._wanted(self._shape(labels)), published(labels)
+        if wanted == present:
+            return {}
+        removed = dict.fromkeys(present.keys() - wanted.keys() - self._held)
+        return removed | {key: value for key, value in wanted.items() if present.get(key) != value}
+
+    def counts(self, nodes: Iterable[Labels]) -> list[Count]:
+        totals: dict[str, Counter[str]] = {SELECTED: Counter(), IGNORED: Counter()}
+        for shape, alike in Counter(map(self._shape, nodes)).items():
+            for label, value in self._wanted(shape).items():
+                totals[value][label] += alike
+        return [
+            Count(metadata["name"], metadata["uid"], totals[SELECTED][label], totals[IGNORED][label])
+            for label, metadata in self._tallied()
+        ]
+
+    def changes(self, patches: Iterable[Mapping[str, str | None]]) -> Changes:
+        made = Counter((label, bool(value)) for patch in patches for label, value in patch.items())
+        names = {label: metadata["name"] for label, metadata in self._tallied()}
+        return Changes(
+            labelled={name: made[label, True] for label, name in names.items() if made[label, True]},
+            unlabelled={name: made[label, False] for label, name in names.items() if made[label, False]},
+        )
+
+    def _tallied(self) -> list[tuple[str, Json]]:
+        return [(label, metadata) for label, (metadata, _) in self._valid.items()][:MOST_TALLIED]
+
+    def _shape(self, labels: Labels) -> tuple[str | None, ...]:
+        return tuple(map(labels.get, self._keys))
+
+    def _match(self, shape: tuple[str | None, ...]) -> Labels:
+        labels = {key: value for key, value in zip(self._keys, shape, strict=True) if value is not None}
+        value = IGNORED if labels.get(IGNORE) == "true" else SELECTED
+        return {label: value for label, (_, selector) in self._valid.items() if selector.matches(labels)}
+
+
+def tallies(before: Mapping[str, Tally] | None, counts: list[Count], changes: Changes) -> dict[str, Tally]:
+    """Changes add up until they are announced. With no `before`, counts alone are not news."""
+    after = {}
+    for count in counts:
+        nodes = count.selected, count.ignored
+        labelled, unlabelled = changes.labelled.get(count.name, 0), changes.unlabelled.get(count.name, 0)
+        last = Tally(*nodes) if before is None else before.get(count.name)
+        if last and nodes == (last.selected, last.ignored) and not labelled and not unlabelled:
+            after[count.name] = last
+            continue
+        if last and not last.announced:
+            labelled, unlabelled = labelled + last.labelled, unlabelled + last.unlabelled
+        after[count.name] = Tally(*nodes, labelled, unlabelled, announced=False)
+    return after
+
+
+def event_note(tally: Tally) -> str:
+    return (
+        f"nodes: {tally.selected} selected, {tally.ignored} ignored; "
+        f"labels: {tally.labelled} set, {tally.unlabelled} removed"
+    )

@@ -1,0 +1,32 @@
+"""The order of the clusterprofile controller's steps."""
+
+from temporalio import workflow
+
+from longwatch import Done, Gone, KeyWorkflow, Outcome
+from longwatch.activities.clusterprofile import (
+    create_profiles,
+    delete_profiles,
+    plan_profiles,
+    update_profiles,
+)
+
+# More writes than this take seconds, which is too long to hold a workflow task.
+_MANY = 200
+
+
+@workflow.defn(name="longwatch.clusterprofile", sandboxed=False)
+class ClusterProfileWorkflow(KeyWorkflow):
+    async def reconcile(self) -> Outcome:
+        plan = await self.read(plan_profiles, summary="Compare the bound sets' clusters with the profiles")
+        if plan.gone:
+            return Gone(plan.gone)
+        if count := len(plan.create):
+            summary = f"Create {count} ClusterProfiles"
+            await self.write(create_profiles, plan.create, slow=count > _MANY, summary=summary)
+        if count := len(plan.delete):
+            summary = f"Delete {count} ClusterProfiles, if still unwanted"
+            await self.write(delete_profiles, plan.delete, rereads=True, slow=count > _MANY, summary=summary)
+        if count := len(plan.update):
+            summary = f"Copy status and labels to {count} ClusterProfiles"
+            await self.write(update_profiles, plan.update, rereads=True, slow=count > _MANY, summary=summary)
+        return Done(f"clusters selected: {plan.wanted}")
