@@ -1,0 +1,90 @@
+"""A stack made ready for a person: nodes, a Cloud Map namespace, and the lines that point a shell at it."""
+
+import json
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from longwatch.kube import Json
+from longwatch.local.endpoint import Endpoint
+from longwatch.local.kubelet import node
+from longwatch.local.stack import Stack
+
+NODES = ("node-1", "node-2", "node-3")
+CLOUD_MAP_NAMESPACE = "longwatch.local"
+LONGWATCH = (sys.executable, "-m", "longwatch")
+
+_EXPORTED = ("KUBECONFIG", "TEMPORAL_", "LONGWATCH_")
+# moto takes the service and the region from here, and checks no signature.
+_AUTHORIZATION = (
+    "AWS4-HMAC-SHA256 Credential=local/20300101/us-east-1/servicediscovery/aws4_request, "
+    "SignedHeaders=host, Signature=0"
+)
+
+
+@contextmanager
+def playground(crds: Path | None = None, *, aws: bool) -> Iterator[Stack]:
+    """A running stack with three nodes. Inside the block, SIGTERM is a KeyboardInterrupt as Ctrl-C is."""
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
+    try:
+        with Stack(crds, aws=aws) as stack:
+            nodes = {"apiVersion": "v1", "kind": "List", "items": [node(name) for name in NODES]}
+            stack.kubectl("create", "--validate=false", "-f", "-", input=json.dumps(nodes))
+            if aws:
+                call_cloud_map(stack, "CreateHttpNamespace", {"Name": CLOUD_MAP_NAMESPACE})
+            yield stack
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def call_cloud_map(stack: Stack, operation: str, request: Json) -> Json:
+    """Call moto without the AWS SDK, which would read the user's profile."""
+    return Endpoint(int(stack.aws_endpoint.rpartition(":")[2])).call(
+        "POST",
+        "/",
+        request,
+        authorization=_AUTHORIZATION,
+        content_type="application/x-amz-json-1.1",
+        x_amz_target=f"Route53AutoNaming_v20170314.{operation}",
+    )
+
+
+def directions(stack: Stack, *, aws: bool) -> str:
+    """Where the stack is, and what to paste into another shell to use it."""
+    script = stack.directory / "env"
+    lines = _shell_lines(stack, aws)
+    script.write_text("".join(f"{line}\n" for line in lines))
+    return "\n".join(
+        [
+            f"Kubeconfig  {stack.kubeconfig}",
+            f"Temporal    {stack.temporal_address}",
+            f"Web UI      {stack.ui_url}",
+            f"Nodes       {', '.join(NODES)}",
+            *([f"Cloud Map   {stack.aws_endpoint}, namespace {CLOUD_MAP_NAMESPACE}"] if aws else []),
+            "",
+            f"In another terminal, run `. {shlex.quote(str(script))}` or paste:",
+            "",
+            *(f"  {line}" for line in lines),
+        ]
+    )
+
+
+def _shell_lines(stack: Stack, aws: bool) -> list[str]:
+    programs = stack.directory / "bin"
+    programs.mkdir(exist_ok=True)
+    for name in ("kubectl", "temporal"):
+        (programs / name).symlink_to(stack.binary(name).absolute())
+    env, prefixes = stack.env(), (*_EXPORTED, *(["AWS_"] if aws else []))
+    # Such as TEMPORAL_API_KEY or AWS_PROFILE, which would lead a client away from the stack.
+    strays = sorted(name for name in os.environ if name.startswith(prefixes) and name not in env)
+    return [
+        *([f"unset {shlex.join(strays)}"] if strays else []),
+        *(f"export {name}={shlex.quote(value)}" for name, value in env.items() if name.startswith(prefixes)),
+        f'export PATH={shlex.quote(str(programs))}:"$PATH"',
+    ]
