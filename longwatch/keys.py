@@ -47,10 +47,10 @@ def workflow_id(instance: str, controller: str, key: str) -> str:
     return full[: _LONGEST_ID - len(suffix)].decode(errors="ignore") + suffix
 
 
-def split_id(instance: str, workflow_id: str) -> tuple[str, str]:
-    """The controller and the key in an id. The key is cut short if the id was."""
-    controller, _, key = workflow_id.removeprefix(f"{instance}/").partition("/")
-    return controller, key
+def split_id(workflow_id: str) -> tuple[str, str, str]:
+    """The instance, the controller and the key in an id. The key is cut short if the id was."""
+    instance, controller, key, *_ = *workflow_id.split("/", 2), "", ""
+    return instance, controller, key
 
 
 def check_instance(instance: str) -> None:

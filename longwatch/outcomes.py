@@ -26,9 +26,13 @@ class Again:
 
 @dataclass(frozen=True)
 class Failed:
-    """Retry with jittered backoff, from 1 s up to 5 min. Raising an exception means the same."""
+    """Retry with jittered backoff, from 1 s up to 5 min. Raising an exception means the same.
+
+    `retry_within` caps this one wait, for a failure that already took its time.
+    """
 
     message: str
+    retry_within: timedelta | None = None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,13 @@ ERRORS_NAMED = 3
 FAULTS_NAMED = 20
 FAULTS_TRACKED = 500
 _LONGEST_DELAY = timedelta(days=3650)
+_NAMES: dict[type, OutcomeName] = {
+    Done: "done",
+    Again: "again",
+    Failed: "failed",
+    Stalled: "stalled",
+    Gone: "gone",
+}
 
 
 def merge_causes(known: list[Cause], new: Iterable[Cause]) -> list[Cause]:
@@ -42,15 +49,12 @@ def add_effects(total: Effects, more: Effects) -> None:
 
 
 def verdict_of(outcome: Outcome | None) -> Verdict:
-    names: dict[type, OutcomeName] = {Done: "done", Failed: "failed", Stalled: "stalled", Gone: "gone"}
-    if outcome is None:
-        return Verdict("done")
-    if isinstance(outcome, Again):
-        delay = min(max(outcome.after, timedelta()), _LONGEST_DELAY)
-        return Verdict("again", one_line(str(outcome.message)), delay.total_seconds())
-    if type(outcome) not in names:
+    outcome = Done() if outcome is None else outcome
+    if type(outcome) not in _NAMES:
         raise TypeError(
             f"a pass must return None, Done(), Again(), Failed(), Stalled() or Gone(), "
             f"not a {type(outcome).__name__}"
         )
-    return Verdict(names[type(outcome)], one_line(str(outcome.message)))
+    delay = outcome.after if isinstance(outcome, Again) else getattr(outcome, "retry_within", None)
+    seconds = None if delay is None else min(max(delay, timedelta()), _LONGEST_DELAY).total_seconds()
+    return Verdict(_NAMES[type(outcome)], one_line(str(outcome.message)), seconds)

@@ -56,7 +56,7 @@ async def open_keys(
     async for execution in client.list_workflows(query, rpc_timeout=RPC_TIMEOUT):
         # Some stores compare without regard to case.
         if execution.id.startswith(prefix):
-            name, key = split_id(instance, execution.id)
+            _, name, key = split_id(execution.id)
             yield name, await _listing(execution, key)
 
 

@@ -24,7 +24,7 @@ async def match_pods(ctx: Context) -> CordonPlan:
         return CordonPlan()
     by_namespace: dict[str, list[Json]] = defaultdict(list)
     # From the server's cache, which has an index by node: the list only adds work, and is repeated.
-    for pod in await ctx.kube.list(POD, fields=f"spec.nodeName={ctx.name}", cached=True):
+    for pod in await ctx.kube.list(POD, fields={"spec.nodeName": ctx.name}, cached=True):
         if is_live(pod):
             by_namespace[pod["metadata"]["namespace"]].append(pod)
     matched: list[Json] = []

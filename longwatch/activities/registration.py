@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import structlog
 from temporalio import activity
@@ -10,7 +10,8 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from longwatch.activities.steps import StepRunner, step_names
 from longwatch.declaration import Controller
-from longwatch.wire import STEP_STOPPED, StepRequest, activity_name, decode, encode
+from longwatch.keys import id_prefix
+from longwatch.wire import STEP_STOPPED, StepRequest, StepResult, activity_name, decode, encode
 
 _HEARTBEAT = 2.0
 
@@ -28,6 +29,10 @@ def _activity(
     @activity.defn(name=activity_name(controller.name, step))
     async def run_step(argument: dict[str, Any]) -> Any:
         info, request = activity.info(), decode(StepRequest, argument)
+        prefix = id_prefix(info.task_queue, controller.name)
+        if not (info.workflow_id or "").startswith(prefix):
+            # Checked here, because a replayed workflow is not told its real task queue.
+            _stop(StepResult(stopped="refused", error=f"the workflow id must be {prefix}<key>"))
         heart = None if info.is_local else asyncio.create_task(_beat())
         try:
             with structlog.contextvars.bound_contextvars(
@@ -38,17 +43,21 @@ def _activity(
             if heart:
                 heart.cancel()
         if result.stopped:
-            # An error, so that the Web UI shows the step in red. Benign, since the pass logs it once.
-            raise ApplicationError(
-                result.error,
-                encode(result),
-                type=STEP_STOPPED,
-                non_retryable=True,
-                category=ApplicationErrorCategory.BENIGN,
-            )
+            _stop(result)
         return encode(result)
 
     return run_step
+
+
+def _stop(result: StepResult) -> NoReturn:
+    """An error, so that the Web UI shows the step in red. Benign, since the pass logs it once."""
+    raise ApplicationError(
+        result.error,
+        encode(result),
+        type=STEP_STOPPED,
+        non_retryable=True,
+        category=ApplicationErrorCategory.BENIGN,
+    )
 
 
 async def _beat() -> None:

@@ -108,7 +108,7 @@ class StepRunner:
             if self.on_skipped:
                 self.on_skipped(write)
 
-        return self.kube._intercepted(before, after, send=not self.on_skipped)
+        return self.kube._intercepted(before, after, send=not self.on_skipped, on_read=guard.note_read)
 
 
 def step_names(controller: Controller) -> list[str]:

@@ -9,6 +9,7 @@ import click
 
 from longwatch.connections import Misconfigured, NotUp
 from longwatch.kube import KubeError
+from longwatch.local.errors import StackError
 from longwatch.text import one_line
 
 # Command -> the module of this package that defines it under the same name.
@@ -63,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail(f"{error.format_message()} (see `{command} --help`)", error.exit_code)
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
-    except (Misconfigured, NotUp, KubeError) as error:
+    except (Misconfigured, NotUp, KubeError, StackError) as error:
         _fail(str(error), 1)
     except click.Abort:
         sys.exit(130)

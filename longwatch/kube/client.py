@@ -127,11 +127,17 @@ class Kube(Reader):
         await events.post(self, regarding, reason, note, warning=warning)
 
     def _intercepted(
-        self, before: Callable[[Write], None], after: Callable[[Write], None], *, send: bool = True
+        self,
+        before: Callable[[Write], None],
+        after: Callable[[Write], None],
+        *,
+        send: bool = True,
+        on_read: Callable[[], None] | None = None,
     ) -> Self:
         """A view on this connection that calls `before` each attempt at a write, and `after` a success."""
         view = copy.copy(self)
         view._interceptor = Interceptor(before, after, send)
+        view._on_read = on_read or self._on_read
         return view
 
     def _unreported(self) -> Self:

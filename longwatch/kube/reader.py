@@ -1,7 +1,7 @@
 """The half of the client that reads, and the scope that bounds both halves."""
 
 import builtins
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
@@ -24,6 +24,7 @@ class Reader:
     def __init__(self, transport: "Transport", namespaces: Sequence[str]) -> None:
         self._transport = transport
         self._cluster: dict[str, str] = {}  # Shared with every view of this client.
+        self._on_read: Callable[[], None] = lambda: None
         self.server = transport.server
         self.namespaces = tuple(dict.fromkeys(namespaces))
 
@@ -65,7 +66,9 @@ class Reader:
             content = await self._transport.request(target, accept=reading.accept(metadata_only))
         except NotFound:
             await self._check_subresource(target)
+            self._on_read()
             return None
+        self._on_read()
         obj = reading.decode(target, content)
         if subresource is None:
             reading.typed(kind, obj)
@@ -145,6 +148,7 @@ class Reader:
                         found += (
                             page.objects if model is None else [parse(model, obj) for obj in page.objects]
                         )
+                self._on_read()
                 return found
             except Expired:
                 if attempt == _LIST_ATTEMPTS:

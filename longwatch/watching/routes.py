@@ -83,8 +83,7 @@ class Route:
         if not keys:
             self._filtered.inc()
             return
-        change = "created" if not old else "changed" if new else "deleted"
-        cause = Cause("event", f"{self.watch.kind.name} {_join(namespace, name)} {change}")
+        cause = Cause("event", f"{self.watch.kind.name} {_join(namespace, name)} {_change(old, new or None)}")
         for key in keys:
             wakeups.wake(controller, key, cause)
 
@@ -123,6 +122,13 @@ class Route:
                 error=self._last_error,
                 frames="".join(traceback.format_tb(error.__traceback__)),
             )
+
+
+def _change(old: bytes | None, new: bytes | None) -> str:
+    if not old or not new:
+        return "created" if new else "deleted"
+    uids = {orjson.loads(data)["metadata"].get("uid") for data in (old, new)}
+    return "changed" if len(uids) == 1 else "replaced"
 
 
 def _owner_keys(metadata: Json, owner: Kind, shape: KeyedBy) -> list[str]:

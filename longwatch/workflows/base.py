@@ -100,7 +100,7 @@ class KeyWorkflow:
         return result
 
     async def call(self, activity: str, argument: Any, *, task_queue: str, timeout: timedelta) -> Any:
-        """Run someone else's activity once, on their task queue, and return its result.
+        """Run someone else's activity once, on their task queue, and return its result, if that decodes.
 
         Raises `StepFailed` if it fails. If it was not done within `timeout`, waiting for a worker
         included, the exception's `__cause__` is a `TimeoutError`. `longwatch plan` skips it and gets None.
@@ -110,7 +110,7 @@ class KeyWorkflow:
     async def sleep(self, duration: timedelta, *, summary: str = "Wait within the pass") -> None:
         """Wait on a durable timer. Wake-ups meanwhile cause one more pass after this one.
 
-        If about a thousand signals arrive first, the pass begins again in a new run. Keep the deadline in
+        If several hundred signals arrive first, the pass begins again in a new run. Keep the deadline in
         `details` if the wait must not start over then.
         """
         await self._pass.engine.sleep(duration, summary)
@@ -142,10 +142,9 @@ class KeyWorkflow:
         self._loop.suspend(False)
         self._loop.wake([wire.Cause("resume", read_reason(arguments))])
 
-    # Without this, the SDK would buffer unknown signals in memory.
     @workflow.signal(dynamic=True)
     def _on_unknown_signal(self, name: str, arguments: Sequence[RawValue]) -> None:
-        self._loop.count_signal()
+        """Drop it. With no handler, the SDK would keep it in memory."""
 
     @workflow.query(name=wire.STATUS, description="The key's state, next deadline and recent passes.")
     def _on_status(self, *arguments: Any) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """Carries a pass's steps out as Temporal activities and timers."""
 
 import asyncio
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
 from temporalio import workflow
-from temporalio.common import Priority, RetryPolicy
+from temporalio.common import Priority, RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 from temporalio.exceptions import TimeoutError as ActivityTimeout
 
@@ -19,26 +20,27 @@ _STEP_TIMEOUT = timedelta(minutes=10)
 _HEARTBEAT_TIMEOUT = timedelta(seconds=10)
 _WRITE, _READ, _FAILING_WRITE, _FAILING_READ = (Priority(priority_key=key) for key in (2, 3, 4, 5))
 
-# A run's length is counted in signals, steps and timers, of one to six history events each. The SDK's own
-# count can differ on replay when a local activity outlasted a workflow task.
-_RUN_LENGTH = 100
-_RUN_LENGTH_IN_MID_PASS = 1000
+# A run this long still replays in milliseconds. A pass under way is cut short only by a much longer one.
+_RUN_EVENTS = 300
+_RUN_BYTES = 1024 * 1024
+_RUN_EVENTS_IN_MID_PASS = 2000
 
 
 class Overgrown(BaseException):
     """The history grew too long in mid-pass. The pass begins again in the next run."""
 
 
-class TemporalEngine:
-    def __init__(self) -> None:
-        self.controller = ""
-        self.length = 0
+def run_is_long() -> bool:
+    info = workflow.info()
+    return info.get_current_history_length() >= _RUN_EVENTS or info.get_current_history_size() >= _RUN_BYTES
 
-    def is_long(self, limit: int = _RUN_LENGTH) -> bool:
-        return self.length >= limit or workflow.info().is_continue_as_new_suggested()
+
+@dataclass(frozen=True)
+class TemporalEngine:
+    controller: str
 
     async def run_step(self, dispatch: Dispatch, request: StepRequest) -> StepResult:
-        self._count()
+        _stop_if_overgrown()
         name = activity_name(self.controller, dispatch.step)
         options: dict[str, Any] = {
             "start_to_close_timeout": _STEP_TIMEOUT,
@@ -47,7 +49,7 @@ class TemporalEngine:
         }
         try:
             if dispatch.local:
-                result = await workflow.execute_local_activity(name, encode(request), **options)
+                result = await _run_locally(name, encode(request), options)
             else:
                 priorities = (_FAILING_READ, _FAILING_WRITE) if dispatch.failing else (_READ, _WRITE)
                 result = await workflow.execute_activity(
@@ -67,11 +69,13 @@ class TemporalEngine:
         return decode(StepResult, result)
 
     async def call(self, activity: str, argument: Any, task_queue: str, timeout: timedelta) -> Any:
-        self._count()
+        _stop_if_overgrown()
         try:
-            return await workflow.execute_activity(
+            result: RawValue = await workflow.execute_activity(
                 activity,
                 argument,
+                # Decoded below: inside the SDK, a foreign encoding would fail the workflow task for good.
+                result_type=RawValue,
                 task_queue=task_queue,
                 schedule_to_close_timeout=timeout,
                 retry_policy=_ONCE,
@@ -83,15 +87,17 @@ class TemporalEngine:
             raise StepFailed(message) from (TimeoutError() if isinstance(cause, ActivityTimeout) else None)
         finally:
             _honour_cancellation()
+        try:
+            return workflow.payload_converter().from_payload(result.payload)
+        except Exception:
+            return None
 
     async def sleep(self, duration: timedelta, summary: str) -> None:
-        self._count()
+        _stop_if_overgrown()
         if duration <= timedelta():
             return
         try:
-            await workflow.wait_condition(
-                lambda: self.is_long(_RUN_LENGTH_IN_MID_PASS), timeout=duration, timeout_summary=summary
-            )
+            await workflow.wait_condition(_is_overgrown, timeout=duration, timeout_summary=summary)
         except TimeoutError:
             return
         raise Overgrown
@@ -99,10 +105,28 @@ class TemporalEngine:
     def now(self) -> datetime:
         return workflow.now()
 
-    def _count(self) -> None:
-        if self.is_long(_RUN_LENGTH_IN_MID_PASS):
-            raise Overgrown
-        self.length += 1
+
+async def _run_locally(name: str, argument: Any, options: dict[str, Any]) -> Any:
+    """Run a local activity beside a timer that is cancelled unsent, unless the activity outlasts the task.
+
+    A workflow task renewed with no command is merged with the next on replay, and takes its time and
+    history length, so decisions made from those would replay differently. The timer is that command.
+    """
+    anchor = asyncio.create_task(workflow.sleep(2 * _STEP_TIMEOUT, summary="A step is still running"))
+    try:
+        return await workflow.execute_local_activity(name, argument, **options)
+    finally:
+        anchor.cancel()
+
+
+def _is_overgrown() -> bool:
+    info = workflow.info()
+    return info.get_current_history_length() >= _RUN_EVENTS_IN_MID_PASS or info.is_continue_as_new_suggested()
+
+
+def _stop_if_overgrown() -> None:
+    if _is_overgrown():
+        raise Overgrown
 
 
 def _honour_cancellation() -> None:

@@ -38,16 +38,16 @@ def read_reason(arguments: Sequence[Any]) -> str:
     return one_line(reason, _LONGEST_REASON) if isinstance(reason, str) else ""
 
 
-def read_start(arguments: Sequence[Any], instance: str, own_id: str) -> Start:
+def read_start(arguments: Sequence[Any], own_id: str) -> Start:
     """The workflow's argument: nothing, a key, or a `Start`. Raises ValueError naming the fault."""
     first = arguments[0] if arguments else None
     try:
         start = Start(key=first or "") if first is None or isinstance(first, str) else decode(Start, first)
     except ValidationError as error:
         raise ValueError(f"the input must be absent or the key as a string ({explain(error)})") from None
-    controller, key_in_id = split_id(instance, own_id)
-    if not own_id.startswith(f"{instance}/") or not key_in_id:
-        raise ValueError(f"the workflow id must be {instance}/<controller>/<key>")
+    instance, controller, key_in_id = split_id(own_id)
+    if not key_in_id:
+        raise ValueError("the workflow id must be <instance>/<controller>/<key>")
     start.key = start.key or key_in_id
     check_key(start.key)
     expected = workflow_id(instance, controller, start.key)

@@ -15,7 +15,7 @@ from longwatch.keys import split_id
 from longwatch.records import add_effects
 from longwatch.wire import MEMO, Cause, Effects, KeyState, Listing, PassRecord, Start, Verdict, encode
 from longwatch.workflows import report, schedule
-from longwatch.workflows.dispatch import Overgrown, TemporalEngine
+from longwatch.workflows.dispatch import Overgrown, TemporalEngine, run_is_long
 from longwatch.workflows.inputs import read_start
 from longwatch.workflows.passes import Pass, Refused
 from longwatch.workflows.schedule import Deadline
@@ -29,7 +29,7 @@ class Loop:
     """Signals can arrive before `run` does, so the state starts empty and the carried one is merged in."""
 
     def __init__(self) -> None:
-        self._engine = TemporalEngine()
+        self._controller = ""
         self._start = Start()
         self._state = KeyState()
         self._told_to_suspend: bool | None = None
@@ -37,20 +37,14 @@ class Loop:
         self._listed: Listing | None = None
 
     def wake(self, causes: list[Cause], seen_at: float | None = None) -> None:
-        self.count_signal()
-        schedule.wake(self._state, causes, workflow.time(), seen_at)
+        # In mid-pass the clock may read differently on replay, so the pass's end sets the time instead.
+        schedule.wake(self._state, causes, workflow.time() if self._running is None else None, seen_at)
 
     def suspend(self, suspended: bool) -> None:
-        self.count_signal()
         self._state.suspended = self._told_to_suspend = suspended
 
-    def count_signal(self) -> None:
-        self._engine.length += 1
-
     def status(self) -> dict[str, Any]:
-        return report.status(
-            self._engine.controller, self._start.key, self._state, self._running, self._due()
-        )
+        return report.status(self._controller, self._start.key, self._state, self._running, self._due())
 
     async def run(self, arguments: Sequence[Any], reconcile: Callable[[Pass], Awaitable[Verdict]]) -> None:
         self._restore(arguments)
@@ -61,7 +55,7 @@ class Loop:
             self._publish(deadline)
             if report.current_state(state, running=False) == "gone":
                 return
-            if self._engine.is_long():
+            if run_is_long():
                 self._continue_as_new()
             if deadline and (deadline == elapsed or deadline.at <= workflow.time()):
                 await self._run_pass(deadline, reconcile)
@@ -70,14 +64,14 @@ class Loop:
                 elapsed = await self._wait(deadline)
 
     def _restore(self, arguments: Sequence[Any]) -> None:
-        info = workflow.info()
+        own_id = workflow.info().workflow_id
         try:
-            self._start = read_start(arguments, info.task_queue, info.workflow_id)
+            self._start = read_start(arguments, own_id)
         except ValueError as error:
             raise ApplicationError(str(error), type="InvalidKey", non_retryable=True) from None
-        self._engine.controller, _ = split_id(info.task_queue, info.workflow_id)
+        _, self._controller, _ = split_id(own_id)
         early, carried = self._state, self._start.state
-        # The memo outlives a run, and a fresh workflow got its own from whoever started it.
+        # A run starts with its memo, from the last run or from the watcher.
         self._listed = report.listing(self._start.key, carried or KeyState())
         if carried:
             self._state = carried
@@ -98,12 +92,11 @@ class Loop:
         suspended = self._state.suspended
 
         def changed() -> bool:
-            return self._due() != deadline or self._state.suspended != suspended or self._engine.is_long()
+            return self._due() != deadline or self._state.suspended != suspended or run_is_long()
 
         if not deadline:
             await workflow.wait_condition(changed)
             return None
-        self._engine.length += 1
         try:
             await workflow.wait_condition(
                 changed, timeout=deadline.at - workflow.time(), timeout_summary=report.timer_summary(deadline)
@@ -117,7 +110,7 @@ class Loop:
         seen_at, details = state.seen_at, deepcopy(state.details)
         self._running = causes = schedule.begin_pass(state, deadline, started)
         workflow.set_current_details(report.details(state, causes, None))
-        current = Pass(self._engine, self._start, state, causes)
+        current = Pass(TemporalEngine(self._controller), self._start, state, causes)
         try:
             verdict = await current.run(lambda: reconcile(current))
         except Refused as refusal:
@@ -162,7 +155,7 @@ class Loop:
         schedule.end_pass(state, record, verdict, now, workflow.random().random())
         if not workflow.unsafe.is_replaying():
             with workflow.unsafe.sandbox_unrestricted():
-                _announce(self._engine.controller, self._start.key, record, seen_at)
+                _announce(self._controller, self._start.key, record, seen_at)
 
     def _publish(self, deadline: Deadline | None) -> None:
         workflow.set_current_details(report.details(self._state, None, deadline))
@@ -172,7 +165,9 @@ class Loop:
             workflow.upsert_memo({MEMO: encode(listing)})
 
     def _continue_as_new(self) -> NoReturn:
-        workflow.continue_as_new(encode(replace(self._start, state=self._state)))
+        # Left to itself, the new run would get the memo that this one started with.
+        memo = {MEMO: encode(report.listing(self._start.key, self._state))}
+        workflow.continue_as_new(encode(replace(self._start, state=self._state)), memo=memo)
 
 
 def _announce(controller: str, key: str, record: PassRecord, seen_at: float | None) -> None:

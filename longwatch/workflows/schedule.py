@@ -15,7 +15,7 @@ class Deadline:
     reason: str  # "window", "timer" or "retry"
 
 
-def wake(state: KeyState, causes: list[Cause], now: float, seen_at: float | None = None) -> None:
+def wake(state: KeyState, causes: list[Cause], now: float | None, seen_at: float | None = None) -> None:
     """Note a wake-up. Only the first since the last pass sets a time, so none pushes the deadline back."""
     state.pending = merge_causes(state.pending, causes)
     if state.pending_since is None:
@@ -53,6 +53,7 @@ def begin_pass(state: KeyState, deadline: Deadline, now: float) -> list[Cause]:
 
 def end_pass(state: KeyState, record: PassRecord, verdict: Verdict, now: float, jitter: float) -> None:
     state.passes = record.number
+    state.pending_since = now if state.pending else None
     state.recent = [*state.recent, record][-PASSES_REMEMBERED:]
     state.failures = state.failures + 1 if verdict.outcome == "failed" else 0
     delays = [] if verdict.after is None else [verdict.after]

@@ -1,0 +1,232 @@
+"""The watcher's promises."""
+
+import asyncio
+import json
+from datetime import timedelta
+from itertools import pairwise
+
+from structlog.testing import capture_logs
+
+from longwatch import Gone, Watch
+from longwatch.kube import CONFIG_MAP, CRD, SECRET, Kind, Kube, owner_reference
+from longwatch.testing import eventually
+from longwatch.watcher import Watcher
+from tests.support.scripted import kinds, seconds
+
+EXPIRED = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "reason": "Expired", "message": "old"}}
+
+
+async def test_controllers_share_one_paged_list_and_one_watch_per_kind_and_selector(api, harness, script):
+    first, second = script.declare("first"), script.declare("second", watches=[script.watch(fields=[])])
+    await harness.start(first, second, kubeconfig=api.kubeconfig)
+    await script.put(n=1)
+    await eventually(lambda: len(script.passes) == 2)
+
+    (listing,) = api.seen(verb="list", resource="configmaps")
+    assert int(listing.query["limit"]) > 0
+    assert len(api.seen(verb="watch", resource="configmaps")) == 1
+
+
+async def test_a_watch_of_metadata_alone_asks_for_nothing_else(api, script):
+    script.declare(watches=[script.watch(fields=None)])
+    await script.start(kubeconfig=api.kubeconfig)
+    await script.put(n=1)
+    await script.saw({"n": "1"})
+    await script.put(n=2)
+    await script.saw({"n": "2"})
+    for request in api.seen(verb="list") + api.seen(verb="watch"):
+        assert "PartialObjectMetadata" in request.headers["Accept"]
+
+
+async def test_only_declared_fields_are_kept_and_a_change_to_others_costs_no_signal(script):
+    mapped = []
+
+    def keys(obj, cache):
+        mapped.append(cache.get(CONFIG_MAP, "a", script.namespace))
+        return [script.key()]
+
+    script.declare(watches=[script.watch(fields=["data.wanted"], keys=keys)])
+    await script.start()
+    await script.put(wanted=1, other=1)
+    await script.status()
+    for number in range(2, 20):
+        await script.put(wanted=1, other=number, metadata={"annotations": {"n": str(number)}})
+    await asyncio.sleep(1)
+
+    assert len(await script.signals()) == 1
+    assert mapped[0]["data"] == {"wanted": "1"}
+    assert set(mapped[0]["metadata"]) == {"name", "namespace", "uid"}
+
+
+async def test_an_update_wakes_the_keys_of_the_old_and_of_the_new_object(script):
+    await script.put(to="old")
+    script.declare(watches=[script.watch(keys=lambda obj, _: [script.key(obj["data"]["to"])])])
+    await script.start()
+    await script.status("old")
+    await script.put(to="new")
+    assert kinds((await script.status("old", passes=2))["recent"][0]) == ["event"]
+    await script.status("new")
+
+
+async def test_an_owned_object_wakes_its_controlling_owner(kube, script):
+    script.declare(watches=[Watch(SECRET, owner=CONFIG_MAP, label_selector=script.label)])
+    await script.put("parent")
+    await script.start()
+    owner = owner_reference(await kube.get(CONFIG_MAP, "parent", script.namespace))
+    metadata = {"namespace": script.namespace, "labels": {script.label: ""}}
+    await kube.create(SECRET, {"metadata": metadata | {"name": "stray"}})
+    await kube.create(SECRET, {"metadata": metadata | {"name": "child", "ownerReferences": [owner]}})
+    await script.status("parent")
+    assert {seen.key for seen in script.passes} == {script.key("parent")}
+
+
+async def test_a_key_function_that_raises_is_reported_and_other_objects_carry_on(script):
+    script.declare(watches=[script.watch(keys=lambda obj, _: [script.key(obj["data"]["to"])])])
+    await script.start()
+    with capture_logs() as logs:
+        await script.put("broken", n=1)
+        await script.put("hostile", to="../secrets")
+        await script.put("sound", to="a")
+        await script.status()
+    errors = {line["object"]: line["error"] for line in logs if line["log_level"] == "error"}
+    assert errors[script.key("broken")] == "KeyError: 'to'"
+    assert "invalid key" in errors[script.key("hostile")]
+
+
+async def test_a_relist_reveals_a_missed_delete_and_a_replaced_object_and_wakes_the_unchanged(api, script):
+    names = ("deleted", "replaced", "unchanged")
+    for name in names:
+        await script.put(name, n=1)
+    await script.start(kubeconfig=api.kubeconfig)
+    for name in names:
+        await script.status(name)
+    gap = api.hold(verb="list", resource="configmaps")
+    await api.inject(json.dumps(EXPIRED).encode() + b"\n", resource="configmaps")
+    await gap.reached()
+    await script.remove("deleted")
+    await script.remove("replaced")
+    await script.put("replaced", n=1)
+    gap.release()
+
+    causes = [(await script.status(name, passes=2))["recent"][0]["causes"][0] for name in names]
+    assert [(cause["kind"], cause["reason"].rpartition(" ")[2]) for cause in causes] == [
+        ("event", "deleted"),
+        ("event", "replaced"),
+        ("relist", ""),
+    ]
+
+
+async def test_a_burst_merges_into_at_most_two_signals_a_second_and_the_last_edit_is_seen(script):
+    await script.start()
+    for number in range(100):
+        await script.put(n=number)
+        await asyncio.sleep(0.01)
+    await script.saw({"n": "99"})
+
+    async def all_counted():
+        recent = (await script.status())["recent"]
+        return sum(cause["count"] for record in recent for cause in record["causes"]) == 100
+
+    await eventually(all_counted)
+    times = [seconds(signal) for signal in await script.signals()]
+    assert min(later - earlier for earlier, later in pairwise(times)) >= 0.45
+
+
+async def test_signals_slow_down_while_no_worker_polls_and_the_last_edit_is_served_on_its_return(script):
+    await script.start(worker=False)
+    number = 0
+
+    async def held_back():
+        nonlocal number
+        await script.put(n=(number := number + 1))
+        times = [seconds(signal) for signal in await script.signals()]
+        return any(later - earlier > 3 for earlier, later in pairwise(times))
+
+    await eventually(held_back)
+    await script.put(n="last")
+    await script.start(watcher=False)
+    await script.saw({"n": "last"})
+
+
+async def test_a_start_wakes_every_key_and_the_workflow_of_an_object_deleted_meanwhile(harness, script):
+    async def gone_if_absent(ctx):
+        return None if await ctx.kube.get(CONFIG_MAP, ctx.name, ctx.namespace) else Gone()
+
+    # Long enough that the id is shortened, so the key must come from the memo.
+    doomed = "d" * 253
+    script.action = gone_if_absent
+    await script.start()
+    await script.put(doomed)
+    await script.status(doomed)
+
+    async def visible():
+        return (await harness.client.count_workflows(f"TaskQueue = '{harness.instance}'")).count
+
+    await eventually(visible)
+    await harness.stop()
+    await script.remove(doomed)
+    await script.put("new")
+    await script.start()
+
+    assert kinds((await script.status("new"))["recent"][0]) == ["start"]
+    await script.handle(doomed).result()
+
+
+async def test_a_fresh_event_does_not_queue_behind_a_sweep(script):
+    await asyncio.gather(*(script.put(f"old-{number:03}") for number in range(300)))
+    await script.start()
+    await eventually(lambda: script.passes)
+    await script.put("old-299", n=1)
+    await script.saw({"n": "1"}, "old-299")
+    assert len(script.passes) < 150
+
+
+async def test_a_resync_wakes_keys_with_no_event(script):
+    await script.put()
+    await script.start(resync=timedelta(seconds=1))
+    assert kinds((await script.status(passes=2))["recent"][0]) == ["resync"]
+
+
+async def test_it_is_ready_only_after_its_first_lists(api, harness, script):
+    held = api.hold(verb="list", resource="configmaps")
+    async with await Kube.connect(api.kubeconfig) as connection:
+        watcher = Watcher([script.controller], connection, harness.client, harness.instance)
+        task = asyncio.create_task(watcher.run())
+        await held.reached()
+        assert watcher.problems() == ["watch on configmaps: not listed yet"]
+        held.release()
+        await eventually(lambda: not watcher.problems())
+        task.cancel()
+        await asyncio.wait([task])
+
+
+async def test_a_missing_crd_idles_its_controller_alone_until_it_is_installed_and_again_after_its_removal(
+    kube, harness, script
+):
+    kind = Kind(f"{script.label}.example.com/v1", "Late", "lates")
+    schema = {"openAPIV3Schema": {"type": "object"}}
+    crd = {
+        "metadata": {"name": f"lates.{kind.group}"},
+        "spec": {
+            "group": kind.group,
+            "scope": "Namespaced",
+            "names": {"kind": "Late", "plural": "lates"},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+        },
+    }
+    relaxed = script.declare("relaxed", watches=[script.watch(), Watch(kind, optional=True)])
+    strict = script.declare("strict", watches=[script.watch(), Watch(kind)])
+    with capture_logs() as logs:
+
+        def idle():
+            return [(line["controller"], line["kinds"]) for line in logs if "is idle" in line["event"]]
+
+        await harness.start(relaxed, strict)
+        for round, name in enumerate(("a", "b"), 1):
+            await eventually(lambda round=round: idle() == [("strict", ["Late"])] * round)
+            await script.put(name)
+            await eventually(lambda name=name: harness.status(relaxed, script.key(name)))
+            assert not await harness.status(strict, script.key(name))
+            await kube.create(CRD, crd)
+            await script.status(name)
+            await kube.delete(CRD, crd["metadata"]["name"])
