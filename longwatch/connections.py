@@ -1,6 +1,7 @@
 """Connecting a process to Temporal and to the cluster: wait for what is not up, refuse what is wrong."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ T = TypeVar("T")
 _REMINDER_INTERVAL = 30.0
 _LONGEST_RETRY_DELAY = 5.0
 _CREDENTIALS_FIX = "check TEMPORAL_API_KEY, or the TEMPORAL_TLS_* certificates"
+_TLS_FAULTS = ("certificate", "invalidcontenttype", "invalid tls", "privatekey", "unknownca", "decrypterror")
+_HANG_UPS = ("unexpectedeof", "brokenpipe", "connectionreset", "connection reset", "connection closed")
 
 log = structlog.get_logger()
 
@@ -118,7 +121,10 @@ def _temporal_config() -> ClientConnectConfig:
     config.setdefault("target_host", "localhost:7233")
     if key := config.get("api_key"):
         # A Secret made from a file ends in a line break, which no header can hold.
-        config["api_key"] = key.strip()
+        config["api_key"] = key = key.strip()
+        # The SDK would leave such a key out, and say nothing.
+        if not (key.isascii() and key.isprintable()):
+            raise Misconfigured("TEMPORAL_API_KEY must be one line of printable ASCII")
     return config
 
 
@@ -129,13 +135,17 @@ def _classify(address: str, detail: str) -> Exception:
         word in text for word in ("unauthenticated", "permissiondenied", "unauthorized", "authentication")
     ):
         return Misconfigured(f"Temporal at {address} refused the credentials; {_CREDENTIALS_FIX}")
-    if any(word in text for word in ("certificate", "invalidcontenttype", "invalid tls", "privatekey")):
-        return Misconfigured(
-            one_line(f"TLS with Temporal at {address} failed; {_CREDENTIALS_FIX}, and TEMPORAL_TLS: {detail}")
-        )
+    # Its chain of Rust errors ends in the cause.
+    cause = one_line(re.split(r"\b(?:error|message|source): ", detail)[-1].strip('"{}() '), 200)
+    if any(word in text for word in _TLS_FAULTS):
+        return Misconfigured(f"TLS with Temporal at {address} failed ({cause}); check TEMPORAL_TLS*")
     if "invalid uri" in text or "invalid target" in text:
         return Misconfigured(
             one_line(f"{address!r} is not a Temporal address; set TEMPORAL_ADDRESS to host:port")
         )
-    cause = "connection refused" if "connection refused" in text else one_line(detail, 200)
+    if "connection refused" in text:
+        cause = "connection refused"
+    elif any(word in text for word in _HANG_UPS):
+        # So does a load balancer with nothing behind it, which is worth waiting for.
+        cause = "it hung up, as it may if TEMPORAL_TLS* are not what it expects"
     return NotUp(f"Temporal at {address} is not answering ({cause}); its address comes from TEMPORAL_ADDRESS")

@@ -1,0 +1,143 @@
+"""What the chart renders. test_chart_installed.py runs it."""
+
+import re
+import tomllib
+
+import pytest
+import yaml
+
+from longwatch.cli.choosing import built_in
+from longwatch.worker import WORKER_OPTIONS
+from tests.deploy.helpers import CHART, documents, grants, helm, rbac
+from tests.deploy.test_rbac import OWN
+from tests.support.processes import ROOT
+
+LEAST = {
+    "controllers": ["cordon"],
+    "image": {"repository": "longwatch"},
+    "temporal": {"address": "temporal:7233"},
+}
+REGENERATE = "longwatch rbac --controllers all --helm-values > deploy/chart/files/rights.yaml"
+
+
+def render(stack, **values):
+    result = helm(stack, "template", "longwatch", CHART, values=LEAST | values)
+    assert result.returncode == 0, result.stderr
+    return documents(result.stdout)
+
+
+def of_kind(manifests, kind):
+    return [manifest for manifest in manifests if manifest["kind"] == kind]
+
+
+@pytest.mark.parametrize("values", [{}, LEAST])
+def test_the_chart_passes_helm_lint(stack, values):
+    result = helm(stack, "lint", "--strict", CHART, values=values)
+    assert result.returncode == 0, result.stdout
+
+
+def test_the_charts_rights_are_those_that_the_controllers_declare():
+    written = (CHART / "files" / "rights.yaml").read_text()
+    assert written == rbac("--controllers", "all", "--helm-values"), f"run: {REGENERATE}"
+    assert REGENERATE in (ROOT / "docs" / "deploying.md").read_text()
+
+
+def test_the_chart_has_the_version_of_the_package():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+
+
+@pytest.mark.parametrize("namespaces", [[], ["shop", "123"]])
+@pytest.mark.parametrize("controllers", [["all"], ["intent"], [OWN, "cordon"]], ids=",".join)
+def test_each_account_gets_what_longwatch_rbac_prints(stack, controllers, namespaces):
+    declared = yaml.safe_load(rbac("--controllers", OWN, "--helm-values"))
+    manifests = render(stack, controllers=controllers, namespaces=namespaces, **declared)
+    flags = [
+        "--controllers",
+        ",".join(controllers),
+        *(["--namespaces", ",".join(namespaces)] * bool(namespaces)),
+    ]
+    identity = {(None, "", "namespaces", "kube-system", "get")}
+    for half in ("watcher", "worker"):
+        own = [m for m in manifests if m["metadata"]["labels"].get("app.kubernetes.io/component") == half]
+        assert grants(own) == grants(documents(rbac(*flags, "--process", half))) | identity
+        assert half == "worker" or {grant[-1] for grant in grants(own)} <= {"get", "list", "watch"}
+
+
+def test_each_half_has_two_replicas_probes_and_time_to_stop(stack):
+    deployments = of_kind(render(stack), "Deployment")
+    assert [deployment["spec"]["replicas"] for deployment in deployments] == [2, 2]
+    pods = [deployment["spec"]["template"]["spec"] for deployment in deployments]
+    assert [pod["serviceAccountName"] for pod in pods] == ["longwatch-watcher", "longwatch-worker"]
+    for pod in pods:
+        assert pod["terminationGracePeriodSeconds"] >= WORKER_OPTIONS["graceful_shutdown_timeout"].seconds + 5
+        assert pod["enableServiceLinks"] is False
+        assert pod["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
+        assert pod["containers"][0]["livenessProbe"]["httpGet"]["path"] == "/healthz"
+
+
+def test_flags_reach_both_halves_as_they_were_written(stack):
+    flags = {"count": 1000000, "on": False, "list": ["a", 2], "text": 'a: "b" $(HOME) #c'}
+    for deployment in of_kind(render(stack, flags=flags), "Deployment"):
+        arguments = deployment["spec"]["template"]["spec"]["containers"][0]["args"]
+        assert arguments[-4:] == ["--count=1000000", "--list=a,2", "--on=false", '--text=a: "b" $$(HOME) #c']
+
+
+def test_rights_and_accounts_can_be_left_to_the_user(stack):
+    accounts = {half: {"serviceAccount": {"create": False, "name": half}} for half in ("watcher", "worker")}
+    manifests = render(stack, controllers=["mine:own"], rbac={"create": False}, **accounts)
+    assert {manifest["kind"] for manifest in manifests} == {"Deployment", "PodDisruptionBudget", "Service"}
+
+
+def test_the_service_monitor_finds_the_service_and_a_network_policy_with_no_peers_admits_no_one(stack):
+    manifests = render(stack, metrics={"serviceMonitor": {"enabled": True}}, networkPolicy={"enabled": True})
+    (monitor,), (service,) = of_kind(manifests, "ServiceMonitor"), of_kind(manifests, "Service")
+    assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert monitor["spec"]["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
+    assert "ingress" not in of_kind(manifests, "NetworkPolicy")[0]["spec"]
+
+
+@pytest.mark.parametrize(
+    ("values", "says"),
+    [
+        ({"controllers": []}, "set controllers"),
+        ({"controllers": ["cordn"]}, f'unknown controller "cordn"; choose {", ".join(sorted(built_in()))}'),
+        ({"controllers": ["mine:own"]}, "longwatch rbac --controllers mine:own --helm-values"),
+        ({"image": {}}, "set image.repository"),
+        ({"temporal": {}}, "set temporal.address"),
+        ({"temporal": {"address": "a:1", "addressSecret": {"name": "a"}}}, "not both"),
+        ({"worker": {"serviceAccount": {"create": False}}}, "set worker.serviceAccount.name"),
+    ],
+)
+def test_what_is_missing_is_named(stack, values, says):
+    result = helm(stack, "template", "longwatch", CHART, values=LEAST | values)
+    assert result.returncode != 0
+    assert says in result.stderr
+
+
+def test_the_schema_refuses_each_bad_value(stack):
+    values = {
+        "controllers": "cordon",
+        "instance": "a/b",
+        "namespaces": ["Shop"],
+        "flags": {"namespaces": "elsewhere", "log-level": "loud", "--cooldown": "1s"},
+        "temporal": {"address": "https://temporal:7233", "apiKey": "in-the-clear"},
+        "worker": {"replicas": -1, "terminationGracePeriodSeconds": 10},
+        "metrics": {"port": 80},
+        "replicaCount": 3,
+    }
+    result = helm(stack, "template", "longwatch", CHART, values=values)
+    assert "don't meet the specifications of the schema" in result.stderr
+    for name, value in values.items():
+        for field in value if isinstance(value, dict) else [name]:
+            assert field in result.stderr
+
+
+def test_the_image_copies_only_what_its_context_holds_and_runs_as_a_numeric_user():
+    dockerfile = (ROOT / "deploy" / "Dockerfile").read_text()
+    copied = {
+        name for line in re.findall(r"^COPY (?!--)(.*) \S+$", dockerfile, re.M) for name in line.split()
+    }
+    assert copied == set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M))
+    assert all((ROOT / name).exists() for name in copied)
+    assert int(re.findall(r"^USER (\d+)", dockerfile, re.M)[-1]) > 0
