@@ -1,0 +1,169 @@
+"""What the cloudmap controller carries from pass to pass, and when it must look again."""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from longwatch.kube import Json
+from longwatch.rules.cloudmap import GATE, Claim, Pod, Registration
+from longwatch.rules.cloudmap_instances import Attributes, Service, comparable, health_of
+
+# Together these keep a Memory within the 64 KiB of a workflow's details.
+MOST_OPERATIONS, MOST_PROBES, MOST_REPORTS = 100, 300, 100
+# How long, in seconds, Cloud Map's reads may trail a finished operation, and a reported health.
+LIST_LAG, HEALTH_LAG = 15.0, 60.0
+_LONGEST_WAIT = 300.0
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A registration or deregistration that Cloud Map has accepted and may not have carried out."""
+
+    id: str
+    service_id: str
+    # Empty for an operation that was found pending, whose target is unknown.
+    address: str = ""
+    expected: str = ""
+    update: bool = False
+    succeeded_at: float | None = None
+
+    def shows_in(self, instances: Mapping[str, Attributes]) -> bool:
+        return not self.address or digest(instances.get(self.address)) == self.expected
+
+
+@dataclass(frozen=True)
+class Health:
+    healthy: bool
+    since: float
+
+
+@dataclass
+class Memory:
+    """The workflow's details. Losing them costs lookups and restarts the gates' clocks, and nothing else."""
+
+    services: dict[str, Service] = field(default_factory=dict)
+    operations: list[Operation] = field(default_factory=list)
+    # A write may have been accepted without its operation being noted here.
+    in_doubt: bool = False
+    probes: dict[str, Health] = field(default_factory=dict)
+    reports: dict[str, Health] = field(default_factory=dict)
+    verify_health_at: float | None = None
+    troubled_since: float | None = None
+
+    def pending(self, service: Service) -> list[Operation]:
+        return [operation for operation in self.operations if operation.service_id == service.id]
+
+
+@dataclass(frozen=True)
+class Gate:
+    pod: str
+    uid: str
+    resource_version: str
+    open: bool
+
+
+@dataclass
+class Plan:
+    memory: Memory
+    uid: str = ""
+    current: Registration | None = None
+    claim: Claim | None = None
+    create: Json | None = None
+    annotated_arn: str = ""
+    gates: list[Gate] = field(default_factory=list)
+    to_register: int = 0
+    to_deregister: int = 0
+    to_report: int = 0
+    release: bool = False
+    registered: int = 0
+    # Something outside the cluster must change, and no event will tell of it.
+    blocked: bool = False
+    failed: bool = False
+    poll_interval: float = 0
+    gate_delay: float = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a step that reads its grounds again is told about the pass so far."""
+
+    uid: str
+    current: Registration | None
+    memory: Memory
+    thorough: bool = False
+    # `longwatch plan` skipped the creation of the service.
+    imagine_service: bool = False
+
+
+@dataclass(frozen=True)
+class Progress:
+    memory: Memory
+    unfinished: bool = False
+    failed: bool = False
+
+
+def digest(stored: Attributes | None) -> str:
+    if stored is None:
+        return ""
+    return hashlib.sha256(repr(sorted(comparable(stored).items())).encode()).hexdigest()[:12]
+
+
+def health_to_report(
+    pods: Mapping[str, Pod], statuses: Mapping[str, str], reports: Mapping[str, Health]
+) -> dict[str, bool]:
+    """Where custom health is wrong. A recent report outranks the status that was read, which trails it."""
+
+    def is_right(address: str, pod: Pod) -> bool:
+        if address in reports:
+            return reports[address].healthy == pod.ready
+        return statuses.get(address) == health_of(pod)
+
+    return {address: pod.ready for address, pod in pods.items() if not is_right(address, pod)}
+
+
+def probe_gates(
+    pods: Mapping[str, Pod], healthy: Collection[str], before: Mapping[str, Health], now: float, delay: float
+) -> tuple[dict[str, Health], list[Gate]]:
+    """Each waiting pod's own clock, and the conditions to write for results that have held for `delay`."""
+    waiting = [
+        pod
+        for pod in pods.values()
+        if pod.ready and {"conditionType": GATE} in pod.spec.readiness_gates and pod.condition(GATE) != "True"
+    ]
+    # Healthy pods go first, so that gates which stay shut cannot take every place.
+    waiting.sort(key=lambda pod: (pod.status.address not in healthy, pod.metadata.uid not in before))
+    probes, gates = {}, []
+    for pod in waiting[:MOST_PROBES]:
+        metadata, result = pod.metadata, pod.status.address in healthy
+        last = before.get(metadata.uid)
+        probes[metadata.uid] = probe = last if last and last.healthy == result else Health(result, now)
+        if now - probe.since >= delay and pod.condition(GATE) != str(result):
+            gates.append(Gate(metadata.name, metadata.uid, metadata.resource_version, result))
+    return probes, gates
+
+
+def next_look(plan: Plan, progress: Progress, now: float) -> float | None:
+    """Seconds until a pass is due without any event, or None. Notes in the memory when trouble began."""
+    memory, poll = progress.memory, plan.poll_interval
+
+    def backed_off(since: float) -> float:
+        return max(poll, min(now - since, _LONGEST_WAIT))
+
+    delays = []
+    failed = plan.failed or progress.failed
+    if failed or plan.blocked:
+        memory.troubled_since = now if memory.troubled_since is None else memory.troubled_since
+        delays.append(backed_off(memory.troubled_since))
+    elif not memory.operations:
+        memory.troubled_since = None
+    if not failed and (memory.operations or memory.in_doubt or progress.unfinished):
+        delays.append(poll)
+    for probe in memory.probes.values():
+        steady_at = probe.since + plan.gate_delay
+        if now < steady_at:
+            delays.append(min(poll, steady_at - now))
+        else:
+            delays.append(backed_off(steady_at))
+    if memory.verify_health_at is not None:
+        delays.append(max(memory.verify_health_at - now, poll))
+    return min(delays, default=None)
