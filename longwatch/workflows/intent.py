@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from temporalio import workflow
 
-from longwatch import Again, Done, Gone, KeyWorkflow, Outcome, StepFailed
+from longwatch import Again, Done, Failed, Gone, KeyWorkflow, Outcome, StepFailed
 from longwatch.activities.intent import read_intent
 from longwatch.rules.intent import Delivery, Reading, Record, next_record, next_sequence
 
@@ -25,7 +25,8 @@ class IntentWorkflow(KeyWorkflow):
                 if not isinstance(failure.__cause__, TimeoutError):
                     raise
                 # No backoff: a record must be waiting on the task queue when the planner returns.
-                return Again(timedelta(), f"no planner on task queue {reading.planner} answered in time")
+                message = f"no planner on task queue {reading.planner} answered in time"
+                return Failed(message, retry_within=timedelta())
             if record.deleted and reading.record:
                 # That deletion was of an earlier Intent of this name. The present one is still owed.
                 return await self.reconcile()
