@@ -1,0 +1,151 @@
+"""An operator. Each Website gets a Deployment, a Service, and an entry in its namespace's directory."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from longwatch import Context, Controller, Done, Gone, Outcome, Right, Watch
+from longwatch.kube import (
+    CONFIG_MAP,
+    DEPLOYMENT,
+    EVENT,
+    SERVICE,
+    Json,
+    Kind,
+    Model,
+    Resource,
+    add_finalizer,
+    owner_reference,
+    parse,
+    remove_finalizer,
+    set_condition,
+)
+
+WEBSITE = Kind("example.com/v1", "Website", "websites")
+FINALIZER = "example.com/directory"
+DIRECTORY = "websites"
+
+
+class Spec(Model):
+    image: str
+    replicas: int = 1
+
+
+class Status(Model):
+    conditions: list[Json] | None = None
+
+
+class Website(Resource):
+    spec: Spec
+    status: Status = Status()
+
+
+async def reconcile(ctx: Context) -> Outcome:
+    site = await ctx.kube.get(WEBSITE, ctx.name, ctx.namespace, model=Website)
+    if not site:
+        return Gone()
+    if site.metadata.deletion_timestamp:
+        # Kubernetes collects the children. The directory is shared, so its entry is ours to remove.
+        await set_directory_entry(ctx, None)
+        await remove_finalizer(ctx.kube, WEBSITE, site, FINALIZER)
+        return Gone()
+    if written := await add_finalizer(ctx.kube, WEBSITE, site, FINALIZER):
+        site = parse(Website, written)
+
+    deployment = await ensure_child(ctx, site, DEPLOYMENT, deployment_spec(site))
+    service = await ensure_child(ctx, site, SERVICE, {"selector": labels(site), "ports": [{"port": 80}]})
+    if deployment and service:
+        await set_directory_entry(ctx, f"http://{ctx.name}.{ctx.namespace}.svc")
+        await report(ctx, site, *readiness(site, deployment))
+    else:
+        await report(ctx, site, False, "NameTaken", "a Deployment or Service of this name is not ours")
+    return Done()
+
+
+async def ensure_child(ctx: Context, site: Website, kind: Kind, spec: Json) -> Json | None:
+    """The child, written only if it differs. None if its name is someone else's."""
+    metadata = {"name": ctx.name, "namespace": ctx.namespace, "ownerReferences": [owner_reference(site)]}
+    child = await ctx.kube.get(kind, ctx.name, ctx.namespace)
+    if child:
+        owners = parse(Resource, child).metadata.owner_references
+        if not any(owner.uid == site.metadata.uid for owner in owners):
+            await ctx.fault(site, "NameTaken", f"{kind.name} {ctx.name} does not belong to this Website")
+            return None
+        if covers(child["spec"], spec):
+            return child
+        metadata["uid"] = child["metadata"]["uid"]
+    return await ctx.kube.apply(kind, {"metadata": metadata, "spec": spec})
+
+
+async def set_directory_entry(ctx: Context, url: str | None) -> None:
+    directory = await ctx.kube.get(CONFIG_MAP, DIRECTORY, ctx.namespace)
+    if (directory or {}).get("data", {}).get(ctx.name) == url:
+        return
+    if directory:
+        await ctx.kube.patch(CONFIG_MAP, DIRECTORY, ctx.namespace, {"data": {ctx.name: url}})
+    else:
+        metadata = {"name": DIRECTORY, "namespace": ctx.namespace}
+        await ctx.kube.create(CONFIG_MAP, {"metadata": metadata, "data": {ctx.name: url}})
+
+
+async def report(ctx: Context, site: Website, ready: bool, reason: str, message: str) -> None:
+    old, generation = site.status.conditions, site.metadata.generation
+    new = set_condition(
+        old, "Ready", ready, reason, message, now=datetime.now(UTC), observed_generation=generation
+    )
+    if new != old:
+        patch, version = {"status": {"conditions": new}}, site.metadata.resource_version
+        written = await ctx.kube.patch(
+            WEBSITE, ctx.name, ctx.namespace, patch, subresource="status", resource_version=version
+        )
+        if ready:
+            await ctx.kube.post_event(written, reason, message)
+
+
+def readiness(site: Website, deployment: Json) -> tuple[bool, str, str]:
+    status, wanted = deployment.get("status", {}), site.spec.replicas
+    current = status.get("observedGeneration") == deployment["metadata"]["generation"]
+    counts = [status.get(count, 0) for count in ("replicas", "updatedReplicas", "availableReplicas")]
+    if current and counts == [wanted] * 3:
+        return True, "Serving", f"replicas of {site.spec.image}: {wanted}"
+    return False, "RollingOut", f"waiting for {site.spec.image}"
+
+
+def labels(site: Website) -> Json:
+    return {"example.com/website": site.metadata.name}
+
+
+def deployment_spec(site: Website) -> Json:
+    pod = {"containers": [{"name": "web", "image": site.spec.image}]}
+    return {
+        "replicas": site.spec.replicas,
+        "selector": {"matchLabels": labels(site)},
+        "template": {"metadata": {"labels": labels(site)}, "spec": pod},
+    }
+
+
+def covers(actual: Any, wanted: Any) -> bool:
+    """Whether `actual` holds all of `wanted`. The server adds defaults, so equality would never hold."""
+    if isinstance(wanted, dict):
+        return isinstance(actual, dict) and all(covers(actual.get(key), wanted[key]) for key in wanted)
+    if isinstance(wanted, list):
+        return all(any(covers(item, one) for item in actual or ()) for one in wanted)
+    return bool(actual == wanted)
+
+
+controller = Controller(
+    "website",
+    watches=[
+        Watch(WEBSITE, fields=["spec"]),
+        Watch(DEPLOYMENT, owner=WEBSITE),
+        Watch(SERVICE, owner=WEBSITE),
+    ],
+    reconcile=reconcile,
+    rights=[
+        Right(WEBSITE, "get patch"),
+        Right(WEBSITE, "patch", subresource="status"),
+        Right(DEPLOYMENT, "get create patch"),
+        Right(SERVICE, "get create patch"),
+        Right(CONFIG_MAP, "get create patch"),
+        Right(EVENT, "create patch"),
+    ],
+)
