@@ -28,7 +28,7 @@ def stack_environment(stack, monkeypatch):
     """Point this process at the local stack, as `processes` points its children."""
     environment = stack.env()
     for name in {*os.environ, *environment}:
-        if name.startswith(("TEMPORAL_", "LONGWATCH_", "KUBECONFIG")):
+        if name.startswith(("TEMPORAL_", "LONGWATCH_", "KUBECONFIG", "AWS_")):
             monkeypatch.delenv(name, raising=False)
             if name in environment:
                 monkeypatch.setenv(name, environment[name])

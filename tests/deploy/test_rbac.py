@@ -6,8 +6,10 @@ from click.testing import CliRunner
 
 from longwatch import Controller, Right, Watch
 from longwatch.cli import longwatch
+from longwatch.cli.choosing import built_in
 from longwatch.connections import ClusterChoice
 from longwatch.controllers.cordon import cordon
+from longwatch.declaration import key_shape
 from longwatch.endpoints import BindAddress
 from longwatch.kube import CONFIG_MAP, EVENT, NAMESPACE, NODE, POD, Forbidden, Kube
 from longwatch.rbac import cluster_rules, watcher_rights, worker_rights
@@ -101,16 +103,45 @@ def account(stack, kube, tmp_path):
     """Applies exactly what `longwatch rbac` prints, and returns the kubeconfig of the account it binds."""
     applied = []
 
-    async def make(process, instance, namespaces):
+    async def make(process, instance, namespaces, controllers="cordon"):
         name, home = f"{process}-{uuid.uuid4().hex[:6]}", namespaces[0]
         await kube.create(SERVICE_ACCOUNT, {"metadata": {"name": name, "namespace": home}})
         flags = ("--instance", instance, "--process", process, "--service-account", f"{home}:{name}")
-        applied.append(rbac("--controllers", "cordon", "--namespaces", ",".join(namespaces), *flags))
+        applied.append(rbac("--controllers", controllers, "--namespaces", ",".join(namespaces), *flags))
         await asyncio.to_thread(stack.kubectl, "apply", "-f-", input=applied[-1])
         return await asyncio.to_thread(kubeconfig_of, stack, home, name, tmp_path)
 
     yield make
     stack.kubectl("delete", "--wait=false", "-f-", input="---\n".join(applied))
+
+
+def assert_stayed_inside(proxy, namespaces):
+    assert not [request for request in proxy.requests if request.status == 403]
+    reached = {request.path.partition("/namespaces/")[2].partition("/")[0] for request in proxy.requests}
+    assert reached == {"", "kube-system", *namespaces}
+
+
+@pytest.mark.usefixtures("stack_environment")
+async def test_every_built_in_stays_inside_its_namespaces_whatever_key_it_is_given(
+    kube, harness, account, namespace, node
+):
+    controllers, outside = built_in().values(), await new_namespace(kube)
+    await protect_a_pod(kube, outside, node)
+    await set_cordon(kube, node)
+    async with Proxy(await account("run", harness.instance, [namespace], "all")) as proxy:
+        await harness.start(*controllers, namespaces=[namespace], kubeconfig=proxy.kubeconfig)
+
+        async def last_pass(controller, where):
+            keys = {"name": controller.sentinel or node, "namespace": where, "namespace/name": f"{where}/web"}
+            return (await harness.reconcile(controller, keys[key_shape(controller)]))["recent"][0]
+
+        passes = await asyncio.gather(*(last_pass(controller, namespace) for controller in controllers))
+        assert not [each for each in passes if "scope" in each["message"]]
+        namespaced = [controller for controller in controllers if key_shape(controller) != "name"]
+        refusals = await asyncio.gather(*(last_pass(c, outside) for c in namespaced), return_exceptions=True)
+        assert all(f"limited to the namespaces {namespace}" in str(refusal) for refusal in refusals), refusals
+        await harness.stop()
+    assert_stayed_inside(proxy, [namespace])
 
 
 async def test_limited_instances_run_under_the_printed_rights_and_share_temporal_without_meeting(
@@ -141,9 +172,7 @@ async def test_limited_instances_run_under_the_printed_rights_and_share_temporal
         await harness.stop()
     assert not await disruption_target(kube, theirs, "web-1")
     assert await other.status(cordon, node) is None
-    assert not [request for request in proxy.requests if request.status == 403]
-    reached = {request.path.partition("/namespaces/")[2].partition("/")[0] for request in proxy.requests}
-    assert reached == {"", "kube-system", *ours}
+    assert_stayed_inside(proxy, ours)
 
     try:
         await other.start(cordon, namespaces=[theirs], kubeconfig=both)

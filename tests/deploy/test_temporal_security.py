@@ -54,6 +54,22 @@ async def test_a_key_that_no_header_can_hold_is_refused_without_being_shown(stac
     assert KEY not in str(refusal.value)
 
 
+async def test_a_key_for_a_server_without_tls_names_tls_and_can_be_sent_in_the_clear(stack, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_API_KEY", KEY)
+    with pytest.raises((Misconfigured, NotUp), match="TEMPORAL_TLS"):
+        await connect_temporal()
+    monkeypatch.setenv("TEMPORAL_TLS", "false")
+    assert (await connect_temporal()).service_client.config.target_host == stack.temporal_address
+
+
+async def test_certificates_can_be_given_as_text(stack, authority, connect):
+    certificate, key = authority.issue("client")
+    texts = {"TLS_CLIENT_CERT_DATA": certificate.read_text(), "TLS_CLIENT_KEY_DATA": key.read_text()}
+    async with Gateway(stack.temporal_address, authority, mutual=True) as gateway:
+        client = await connect(gateway, **texts)
+        assert (await client.count_workflows("WorkflowId = 'none'")).count == 0
+
+
 async def test_a_server_that_hangs_up_is_waited_for_with_a_hint_at_tls(stack, connect):
     async with Gateway(stack.temporal_address) as gateway:
         gateway.cut()

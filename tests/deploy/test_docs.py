@@ -1,0 +1,110 @@
+import asyncio
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from longwatch.cli import rbac, serve
+from longwatch.controllers.surge import surge
+from longwatch.kube import DEPLOYMENT, NAMESPACE, NODE
+from longwatch.local import processes
+from longwatch.rules import cloudmap, skyhook, surge_marks, surge_objects
+from longwatch.rules.eviction import EVICTION_AUTOSCALER
+from longwatch.signals import open_keys, signal_with_start
+from longwatch.testing import eventually
+from longwatch.wire import RECONCILE
+from tests.support.processes import ROOT
+from tests.support.surge import deployment
+
+DEPLOYING = (ROOT / "docs" / "deploying.md").read_text()
+THEIRS = "example.com/theirs"
+
+
+@pytest.mark.parametrize(
+    "command", [serve.run, serve.watcher, serve.worker], ids=lambda command: command.name
+)
+def test_the_reference_has_every_flag_with_its_variable_and_default(command):
+    page = (ROOT / "docs" / "flags.md").read_text()
+    rows = re.findall(r"^\| `(--[\w-]+)` \| `(\w+)` \| (?:`(.*?)` \|)?", page, re.MULTILINE)
+    # The controllers' own flags never reach the command's function.
+    flags = [flag for flag in command.params if flag.expose_value]
+    assert rows == [(f.opts[0], f.envvar, str(f.default) if f.show_default else "") for f in flags]
+
+
+def test_every_flag_of_rbac_is_documented():
+    rows = "".join(re.findall(r"^\| `--.*?\|", DEPLOYING, re.MULTILINE))
+    assert set(re.findall(r"--[\w-]+", rows)) == {flag.opts[0] for flag in rbac.rbac.params}
+
+
+@pytest.fixture
+def follow(stack, tmp_path):
+    """Runs the shell blocks of some text in a copy of deploy/, and returns their output."""
+    shutil.copytree(ROOT / "deploy", tmp_path / "deploy")
+    folders = [stack.binary(name).parent for name in ("helm", "kubectl", "temporal")]
+    path = os.pathsep.join(map(str, [*folders, Path(sys.executable).parent, os.environ["PATH"]]))
+
+    async def run(text):
+        script = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+        options = {"env": stack.env() | {"PATH": path}, "input": "", "timeout": 200}
+        result = await asyncio.to_thread(
+            processes.run, ["sh", "-ec", f"cd '{tmp_path}'\n{script}"], **options
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return run
+
+
+@pytest.fixture
+async def leftovers(kube, namespace):
+    """What Longwatch leaves if it is removed in mid-drain, each beside something of another owner's."""
+    web = await kube.create(DEPLOYMENT, deployment(replicas=2, namespace=namespace))
+    surged = surge_marks.Surge(2, 2, 3, frozenset({"web"}))
+    for change in surge_marks.hold(surge_marks.Workload(web), surged):
+        await kube.patch(DEPLOYMENT, "web", namespace, change.body)
+    held = {
+        EVICTION_AUTOSCALER: (surge_objects.FINALIZER, {"targetKind": "deployment", "targetName": "web"}),
+        cloudmap.VIRTUAL_NODE: (cloudmap.FINALIZER, {}),
+    }
+    for kind, (finalizer, spec) in held.items():
+        metadata = {"name": "web", "namespace": namespace, "finalizers": [THEIRS, finalizer]}
+        await kube.create(kind, {"metadata": metadata, "spec": spec})
+    labels = {f"{skyhook.PREFIX}a": "selected", f"{skyhook.PREFIX}b": "ignored", THEIRS: "kept"}
+    await kube.create(NODE, {"metadata": {"name": namespace, "labels": labels}})
+    yield list(held)
+    for kind in held:
+        await kube.patch(kind, "web", namespace, {"metadata": {"finalizers": None}})
+    await kube.delete(DEPLOYMENT, "web", namespace)
+    await kube.delete(NODE, namespace)
+    await kube.delete(NAMESPACE, "longwatch")
+
+
+async def test_the_pages_commands_install_it_and_then_leave_nothing_of_ours_in_the_way(
+    kube, harness, follow, leftovers, namespace
+):
+    async def keys_of(instance):
+        return [listing.key async for _, listing in open_keys(harness.client, instance)]
+
+    for instance in ("longwatch", harness.instance):
+        await signal_with_start(harness.client, instance, surge, f"{namespace}/web", RECONCILE, None)
+        await eventually(lambda instance=instance: keys_of(instance))
+    installing, uninstalling = DEPLOYING.split("## Uninstalling")
+    await follow(installing)
+    assert len(await kube.list(DEPLOYMENT, "longwatch")) == 2
+
+    said = (await follow(uninstalling)).splitlines()
+    assert f"{namespace} web" in said
+    assert f"Deployment {namespace}/web was 2" in said
+    assert not await kube.list(DEPLOYMENT, "longwatch")
+    for kind in leftovers:
+        assert (await kube.get(kind, "web", namespace))["metadata"]["finalizers"] == [THEIRS]
+    assert (await kube.get(NODE, namespace))["metadata"]["labels"] == {THEIRS: "kept"}
+
+    async def all_ended():
+        return not await keys_of("longwatch")
+
+    await eventually(all_ended)
+    assert await keys_of(harness.instance)
