@@ -16,6 +16,8 @@ RECONCILE, SUSPEND, RESUME = "reconcile", "suspend", "resume"
 STATUS = "status"
 MEMO = "longwatch"
 STEP_STOPPED = "StepStopped"
+# The step of a pass that is one function. Not its own name, so that a rename leaves open workflows alone.
+FUNCTION_STEP = "reconcile"
 
 CauseKind = Literal["event", "start", "relist", "resync", "manual", "resume", "timer", "retry"]
 OutcomeName = Literal["done", "again", "failed", "stalled", "gone"]
@@ -127,6 +129,7 @@ class StepRequest:
 @dataclass
 class StepResult:
     value: Any = None
+    value_bytes: int = 0
     effects: Effects = field(default_factory=Effects)
     # Why the step was cut short: "failed", "stale", "refused" (the key is not ours), or "" if it was not.
     stopped: str = ""

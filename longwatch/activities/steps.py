@@ -18,8 +18,7 @@ from longwatch.kube.writes import Write
 from longwatch.records import verdict_of
 from longwatch.signatures import signature_of
 from longwatch.text import explain
-from longwatch.wire import StepRequest, StepResult, encode
-from longwatch.workflows.stock import STEP
+from longwatch.wire import FUNCTION_STEP, StepRequest, StepResult, encode
 
 _LARGEST_RESULT = 1024 * 1024
 _WAIT_FOR_WRITES_UNDER_WAY = 5.0
@@ -77,7 +76,8 @@ class StepRunner:
         request, result = attempt.request, attempt.result
         try:
             result.cluster = await self._own_cluster(request.cluster)
-            result.value = _within_limit(await _call(controller, step, Context(attempt), request), step)
+            value = await _call(controller, step, Context(attempt), request)
+            result.value_bytes, result.value = _checked_size(value, step), value
         except Exception as error:
             result.stopped, result.error = "stale" if is_conflict(error) else "failed", explain(error)
             if not attempt.guard.stale:
@@ -112,7 +112,7 @@ class StepRunner:
 
 
 def step_names(controller: Controller) -> list[str]:
-    return [STEP] if controller.reconcile else [step.__name__ for step in controller.steps]
+    return [FUNCTION_STEP] if controller.reconcile else [step.__name__ for step in controller.steps]
 
 
 def check_served(controller: Controller, key: str, namespaces: tuple[str, ...]) -> None:
@@ -134,10 +134,10 @@ async def _call(controller: Controller, name: str, context: Context, request: St
     return signature.encode_result(await step(context, *signature.decode_arguments(request.arguments)))
 
 
-def _within_limit(value: Any, step: str) -> Any:
+def _checked_size(value: Any, step: str) -> int:
     size = len(orjson.dumps(value))
     if size > _LARGEST_RESULT:
         raise ValueError(
             f"{step} returned {size} bytes, over the limit of 1 MiB; cap its plan with ctx.batch()"
         )
-    return value
+    return size

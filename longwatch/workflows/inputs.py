@@ -48,6 +48,8 @@ def read_start(arguments: Sequence[Any], own_id: str) -> Start:
     instance, controller, key_in_id = split_id(own_id)
     if not key_in_id:
         raise ValueError("the workflow id must be <instance>/<controller>/<key>")
+    if not 0 <= start.window < 1e8:
+        raise ValueError("the input's window must be a number of seconds")
     start.key = start.key or key_in_id
     check_key(start.key)
     expected = workflow_id(instance, controller, start.key)

@@ -14,6 +14,9 @@ from longwatch.text import explain, first_and_count
 from longwatch.wire import Cause, Effects, KeyState, Start, StepRequest, StepResult, Verdict
 
 _RESTARTS = 2
+# Local steps' results reach Temporal together, in one message of at most 4 MiB.
+_LOCAL_STEPS = 16
+_LOCAL_BYTES = 1024 * 1024
 
 
 class StepFailed(Exception):
@@ -56,6 +59,7 @@ class Pass:
         self.engine, self.start, self.state, self.causes = engine, start, state, causes
         self.effects = Effects()
         self._first_round = True
+        self._steps = self._bytes = 0
         self._begin_round()
 
     async def run(self, reconcile: Callable[[], Awaitable[Verdict]]) -> Verdict:
@@ -108,7 +112,9 @@ class Pass:
         summary: str = "",
     ) -> Any:
         failing = self.state.failures > 0
-        local = self._first_round and not failing and not slow
+        self._steps += 1
+        small = self._steps <= _LOCAL_STEPS and self._bytes < _LOCAL_BYTES
+        local = self._first_round and small and not failing and not slow
         request = StepRequest(
             key=self.start.key,
             cluster=self.start.cluster,
@@ -148,6 +154,7 @@ class Pass:
         self._stale = self._stale or result.conflict
         self._cursors |= result.cursors
         self._more |= result.more
+        self._bytes += result.value_bytes
         self.start.cluster = self.start.cluster or result.cluster
         if result.window is not None:
             self.start.window, self.start.wait_first = result.window, result.wait_first

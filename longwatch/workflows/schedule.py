@@ -7,6 +7,8 @@ from longwatch.wire import Cause, KeyState, PassRecord, Verdict
 
 LONGEST_BACKOFF = 300.0
 PASSES_REMEMBERED = 10
+# Any delay must be a real timer, or Again(0) would spin inside one workflow task.
+_SHORTEST_DELAY = 0.1
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def end_pass(state: KeyState, record: PassRecord, verdict: Verdict, now: float, 
     delays = [] if verdict.after is None else [verdict.after]
     if state.failures:
         delays.append(backoff(state.failures, jitter))
-    state.timer_at = now + min(delays) if delays else None
+    state.timer_at = now + max(min(delays), _SHORTEST_DELAY) if delays else None
 
 
 def backoff(failures: int, jitter: float) -> float:

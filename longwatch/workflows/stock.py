@@ -4,17 +4,14 @@ from functools import cache
 
 from temporalio import workflow
 
-from longwatch.wire import Verdict, decode
+from longwatch.wire import FUNCTION_STEP, Verdict, decode
 from longwatch.workflows.base import KeyWorkflow
 from longwatch.workflows.passes import Pass
-
-# Not the function's own name, so that renaming it leaves open workflows alone.
-STEP = "reconcile"
 
 
 class _OneStep(KeyWorkflow):
     async def _run_round(self, current: Pass) -> Verdict:
-        return decode(Verdict, await current.named_step(STEP, [], may_write=True, rereads=True))
+        return decode(Verdict, await current.named_step(FUNCTION_STEP, [], may_write=True, rereads=True))
 
 
 @cache

@@ -16,6 +16,7 @@ from tests.support.eviction import (
     last_eviction,
     set_cordon,
 )
+from tests.support.processes import ROOT
 
 cordon = replace(stock_cordon, window=timedelta())
 
@@ -65,6 +66,19 @@ async def test_kubectl_cordon_marks_the_pods_and_uncordon_completes_the_workflow
 
     await asyncio.to_thread(stack.kubectl, "uncordon", node)
     await harness.client.get_workflow_handle(f"{harness.instance}/cordon/{node}").result()
+
+
+async def test_the_sample_manifest_works(stack, kube, harness):
+    manifest = ROOT / "examples/manifests/cordon.yaml"
+    await harness.start(cordon)
+    await kube.create(NODE, {"metadata": {"name": "node-1"}, "spec": {"unschedulable": True}})
+    try:
+        await asyncio.to_thread(stack.kubectl, "apply", "-f", str(manifest))
+        await eventually(lambda: disruption_target(kube, "cordon-sample", "web"))
+    finally:
+        await kube.delete(NODE, "node-1")
+        await kube.delete(POD, "web", "cordon-sample", grace_period=0)
+        await kube.delete(NAMESPACE, "cordon-sample")
 
 
 async def test_a_node_cordoned_before_the_start_is_served_until_it_is_deleted(

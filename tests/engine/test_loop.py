@@ -129,6 +129,14 @@ async def test_an_outcome_sets_the_state_and_the_deadline(script, outcome, state
     assert bool((await script.status(state=state, error=error))["next_deadline"]) is has_deadline
 
 
+async def test_a_pass_that_asks_for_another_at_once_still_waits_on_a_timer(script):
+    script.action = returning(Again(timedelta()))
+    await script.start()
+    await script.put()
+    passes = (await script.status(passes=2))["passes"]
+    assert len(await script.events("timer_started")) >= passes
+
+
 async def test_a_pass_that_returns_something_else_is_told_what_it_may_return(script):
     script.action = returning(Gone)
     await script.start()

@@ -182,6 +182,10 @@ async def oversized(ctx: Context) -> list[str]:
     return ["x" * 1000] * 1100
 
 
+async def large(ctx: Context) -> str:
+    return "x" * 900_000
+
+
 async def sneaky(ctx: Context) -> None:
     await ctx.kube.delete(CONFIG_MAP, ctx.name, ctx.namespace)
 
@@ -192,6 +196,9 @@ class Misbehaving(KeyWorkflow):
         match self.key.rpartition("/")[2]:
             case "oversized":
                 await self.read(oversized)
+            case "bulky":
+                for _ in range(3):
+                    await self.read(large)
             case "sneaky":
                 await self.read(sneaky)
             case "buggy":
@@ -220,6 +227,15 @@ async def test_mistakes_in_a_workflow_fail_the_pass_and_name_the_cause(script):
     for name, text in says.items():
         assert text in (await script.status(name))["error"]
     assert await script.names() == set(says)
+
+
+async def test_large_plans_stop_running_locally_before_they_overfill_one_workflow_task(script):
+    script.declare(workflow=Misbehaving, steps=[large])
+    await script.start()
+    await script.put("bulky")
+    await script.status("bulky", state="idle")
+    (run, *_) = await eventually(script.runs)
+    assert sum(event.HasField("marker_recorded_event_attributes") for event in run.events) == 2
 
 
 async def test_a_flood_of_signals_during_a_long_wait_rolls_the_run_over_in_mid_pass(script):

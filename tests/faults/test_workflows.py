@@ -21,11 +21,6 @@ from tests.support.scripted import kinds
 soak = pytest.mark.soak
 
 
-async def histories(script):
-    client, query = script.harness.client, f"TaskQueue = '{script.harness.instance}'"
-    return [history async for history in client.list_workflows(query).map_histories()]
-
-
 @soak
 @pytest.mark.timeout(600)
 async def test_200_edits_a_second_for_two_minutes_roll_runs_over_and_the_last_edit_wins(
@@ -39,7 +34,7 @@ async def test_200_edits_a_second_for_two_minutes_roll_runs_over_and_the_last_ed
         await asyncio.sleep(began + edits / 200 - time.monotonic())
     await copies.want(1, "last")
     await copies.become(1, "last")
-    runs = await histories(script)
+    runs = await eventually(script.runs)
     assert len(runs) > 2
     assert max(len(run.events) for run in runs) < 350
 
@@ -65,8 +60,7 @@ async def test_wake_ups_that_race_continue_as_new_are_all_counted_and_every_run_
         return await tally() == 500
 
     await eventually(all_counted)
-    runs = await histories(script)
-    assert len(runs) > 1
+    runs = await eventually(script.runs)
     assert max(len(run.events) for run in runs) < 350
     for run in runs:
         await Replayer(workflows=[], plugins=[LongwatchPlugin([script.controller])]).replay_workflow(run)

@@ -99,6 +99,11 @@ class Script:
             return []
         return [e for e in history.events if e.event_type == EventType.Value(f"EVENT_TYPE_{kind.upper()}")]
 
+    async def runs(self):
+        """The histories of the instance's closed runs, newest first."""
+        query = f"TaskQueue = '{self.harness.instance}' AND ExecutionStatus != 'Running'"
+        return [history async for history in self.harness.client.list_workflows(query).map_histories()]
+
     async def signals(self, name="a"):
         return await self.events("workflow_execution_signaled", name)
 
