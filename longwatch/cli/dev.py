@@ -1,14 +1,12 @@
 """`longwatch dev`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from longwatch.cli.choosing import _SETTINGS, WithSettings, configured, find_controllers
 from longwatch.cli.options import logging_options, option, variable_of
-from longwatch.local.errors import StackError
 
 
 def _names(names: str) -> str:
@@ -43,19 +41,9 @@ def dev(controllers: str, crds: Path | None, **logging: str) -> None:
     aws = any(controller.name == "cloudmap" for controller in configured(find_controllers(controllers)))
     flags = click.get_current_context().meta.get(_SETTINGS, {}) | logging | {"controllers": controllers}
     click.echo("Starting Kubernetes and Temporal on 127.0.0.1...", err=True)
-    with stack_errors(), suppress(KeyboardInterrupt), playground(crds, aws=aws) as stack:
+    with suppress(KeyboardInterrupt), playground(crds, aws=aws) as stack:
         click.echo(f"\n{directions(stack, aws=aws)}\n\nCtrl-C stops everything.\n")
         # In a process of their own, the controllers see the stack's environment and none of the user's.
         env = stack.env() | {variable_of(name): value for name, value in flags.items()}
         with Child([*LONGWATCH, "run"], env=env) as child:
             raise click.ClickException(f"the controllers stopped, with exit code {child.wait()}")
-
-
-@contextmanager
-def stack_errors() -> Iterator[None]:
-    """End with a StackError's message, which can hold several lines of a server's log."""
-    try:
-        yield
-    except StackError as error:
-        click.echo(f"longwatch: {error}", err=True)
-        raise click.exceptions.Exit(1) from None
