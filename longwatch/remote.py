@@ -32,8 +32,13 @@ _HEALTHY = (
     WorkflowExecutionStatus.CONTINUED_AS_NEW,
     WorkflowExecutionStatus.COMPLETED,
 )
-# A run that has just continued as new is "not ready", and a query can outwait a long step.
-_ASK_AGAIN = (RPCStatusCode.FAILED_PRECONDITION, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED)
+# A run that has just continued as new is "not ready", and queries time out or queue up behind a long step.
+_ASK_AGAIN = (
+    RPCStatusCode.FAILED_PRECONDITION,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.CANCELLED,
+    RPCStatusCode.RESOURCE_EXHAUSTED,
+)
 
 
 class Suspended(Exception):
@@ -45,7 +50,7 @@ class Ended(Exception):
 
 
 class Unanswered(Exception):
-    """The workflow is open and keeps its signals, but nothing runs it."""
+    """The workflow is open and keeps its signals, but no worker gives a usable answer."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +128,14 @@ class RemoteKey:
             except RPCError as error:
                 if error.status not in _ASK_AGAIN:
                     raise
-                await self._check_not_stuck()
+                if error.status == RPCStatusCode.FAILED_PRECONDITION:
+                    await self._check_not_ended()
+                    await self._check_not_stuck(await self.execution())
+            except KeyError as error:
+                # How the SDK reports a payload that no converter knows.
+                raise Unanswered(
+                    f"cannot read the status of {self}, which the worker's codec has encoded: {error}"
+                ) from None
             await asyncio.sleep(0.1)
 
     async def _check_not_ended(self) -> None:
@@ -136,8 +148,7 @@ class RemoteKey:
             how = execution.status.name.lower().replace("_", " ")
             raise Ended(f"the workflow of {self} has ended ({how}): {error.cause}") from None
 
-    async def _check_not_stuck(self) -> None:
-        execution = await self.execution()
+    async def _check_not_stuck(self, execution: WorkflowExecutionDescription | None) -> None:
         if not execution or execution.raw_description.pending_workflow_task.attempt < 2:
             return
         failure = ""
@@ -164,6 +175,7 @@ class RemoteKey:
             await asyncio.sleep(_LONGEST_POLL_INTERVAL)
             try:
                 queue, execution = await describe_queue(self.client, self.instance), await self.execution()
+                await self._check_not_stuck(execution)
             except RPCError:
                 continue
             seen = {(poller.identity, poller.last_access_time.ToNanoseconds()) for poller in queue.pollers}

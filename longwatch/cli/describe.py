@@ -1,6 +1,7 @@
 """`longwatch describe`."""
 
 import re
+from contextlib import suppress
 from datetime import timedelta
 from urllib.parse import quote, urlsplit
 
@@ -12,9 +13,9 @@ from longwatch.cli.output import indented, output_option, say, say_json, yaml_li
 from longwatch.cli.session import Session, timeout_option
 from longwatch.durations import format_duration
 from longwatch.kube import Json
-from longwatch.remote import Ended, RemoteKey
-from longwatch.wire import Cause, decode
-from longwatch.workflows.report import describe_cause
+from longwatch.remote import Ended, RemoteKey, Unanswered
+from longwatch.wire import Cause, KeyState, decode
+from longwatch.workflows import report
 
 
 def _ui_url(text: str) -> str:
@@ -62,9 +63,7 @@ def describe(
         try:
             status = await remote.status()
         except Ended as ended:
-            status = await remote.status(even_if_ended=True)
-            status |= {"controller": controller.name, "key": key, "state": "ended", "error": str(ended)}
-            status |= {"next_deadline": None, "running": [], "pending": []}
+            status = await _after_the_end(remote) | {"state": "ended", "error": str(ended)}
         return status | {"workflow_id": execution.id, "url": link}
 
     status = session.run(read)
@@ -72,6 +71,15 @@ def describe(
         say_json(status)
     else:
         say(*description(status))
+
+
+async def _after_the_end(remote: RemoteKey) -> Json:
+    """Why a workflow ended is worth showing even if its passes cannot be had."""
+    status = report.status(remote.controller, remote.key, KeyState(), None, None)
+    with suppress(Ended, Unanswered):
+        last = await remote.status(even_if_ended=True)
+        status |= {field: last[field] for field in ("passes", "failures", "faults", "details", "recent")}
+    return status
 
 
 def default_ui_url(address: str) -> str | None:
@@ -96,7 +104,7 @@ def description(status: Json) -> list[str]:
         "State": status["state"],
         "Error": status["error"],
         "Passes": f"{status['passes']}{failures}",
-        "Running for": _causes(status["running"]),
+        "This pass": status["running"] and f"woken by {_causes(status['running'])}",
         "Pending": _causes(status["pending"]),
         "Next pass": status["next_deadline"] or _without_deadline(status),
         "Workflow": status["workflow_id"],
@@ -137,7 +145,7 @@ def fault_line(fault: Json) -> str:
 
 
 def _causes(causes: list[Json]) -> str:
-    return "; ".join(describe_cause(decode(Cause, cause)) for cause in causes)
+    return "; ".join(report.describe_cause(decode(Cause, cause)) for cause in causes)
 
 
 def _without_deadline(status: Json) -> str:

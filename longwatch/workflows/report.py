@@ -4,15 +4,19 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
-from longwatch.text import code_span
+from longwatch.text import code_span, one_line
 from longwatch.wire import Cause, KeyState, Listing, PassRecord
 from longwatch.workflows.schedule import Deadline
 
 _WAITING_FOR = {
     "window": "the debounce window",
-    "timer": "the last pass's timer",
+    "timer": "the delay that the last pass asked for",
     "retry": "the retry backoff",
 }
+_OUTCOMES = {"again": "run again later"}
+# The Web UI sends the details to its own server in a URL, which proxies limit to a few KiB.
+_FAULTS_SHOWN = 3
+_LONGEST_ITEM = 200
 
 
 def resting_state(state: KeyState) -> str:
@@ -64,24 +68,24 @@ def status(
 
 
 def details(state: KeyState, running: list[Cause] | None, deadline: Deadline | None) -> str:
-    """Markdown for the Web UI. Whatever came from outside stands in a code span."""
-    lines = [f"**State:** {current_state(state, running is not None)}, after {state.passes} passes"]
-    if running is not None:
-        lines.append(f"**This pass was woken by:** {_causes(running)}")
+    """Markdown for the Web UI, which keeps line breaks. Whatever came from outside stands in a code span."""
+    failures = f", {state.failures} failed passes in a row" if state.failures > 1 else ""
+    lines = [f"**State:** {current_state(state, running is not None)}{failures}"]
     if error := error_of(state):
         lines.append(f"**Error:** {code_span(error)}")
-    if deadline:
-        lines.append(
-            f"**Next pass:** {timestamp(deadline.at)}, at the end of {_WAITING_FOR[deadline.reason]}"
-        )
-    elif running is None:
+    if running is not None:
+        lines.append(f"**This pass was woken by:** {_causes(running)}")
+    elif deadline:
+        lines.append(f"**Next pass:** {_moment(deadline.at)}, after {_WAITING_FOR[deadline.reason]}")
+    else:
         lines.append(f"**Next pass:** {'after `resume`' if state.suspended else 'on the next change'}")
+    blocks = ["\n".join(lines)]
     if state.recent:
-        lines += _last_pass(state.recent[-1])
-    if state.faults:
-        faults = (f"- {code_span(fault.object)}: {code_span(fault.message)}" for fault in state.faults)
-        lines += ["**Faults:**", "\n".join(faults)]
-    return "\n\n".join(lines)
+        blocks.append(_last_pass(state.recent[-1]))
+    if len(state.faults) > 1 or (state.faults and state.failures):
+        faults = [f"{fault.object}: {fault.message}" for fault in state.faults[:_FAULTS_SHOWN]]
+        blocks.append(_list("Faults", faults, max(len(state.fault_ids), len(state.faults))))
+    return "\n\n".join(blocks)
 
 
 def timer_summary(deadline: Deadline) -> str:
@@ -93,20 +97,31 @@ def describe_cause(cause: Cause) -> str:
     return text if cause.count == 1 else f"{text} ({cause.count} times)"
 
 
-def _last_pass(record: PassRecord) -> list[str]:
-    says = f", {code_span(record.message)}" if record.message and record.outcome != "failed" else ""
-    writes = [f"- {code_span(write)}" for write in record.writes]
-    if record.write_count > len(writes):
-        writes.append(f"- and {record.write_count - len(writes)} more")
-    return [
-        f"**Last pass:** {record.outcome} at {timestamp(record.started_at)}{says}",
+def _last_pass(record: PassRecord) -> str:
+    # The message of the other two is the error, which stands above.
+    has_message = record.message and record.outcome not in ("failed", "stalled")
+    says = f", {code_span(record.message)}" if has_message else ""
+    lines = [
+        f"**Last pass:** number {record.number}, at {_moment(record.started_at)}",
         f"**Woken by:** {_causes(record.causes)}",
-        "**Wrote:**\n\n" + "\n".join(writes) if writes else "**Wrote:** nothing",
+        f"**Outcome:** {_OUTCOMES.get(record.outcome, record.outcome)}{says}",
+        _list("Wrote", record.writes, record.write_count) if record.writes else "**Wrote:** nothing",
     ]
+    return "\n".join(lines)
+
+
+def _list(title: str, items: list[str], total: int) -> str:
+    more = [f"- and {total - len(items)} more"] if total > len(items) else []
+    shown = (f"- {code_span(one_line(item, _LONGEST_ITEM))}" for item in items)
+    return "\n".join([f"**{title}:**", "", *shown, *more])
 
 
 def _causes(causes: list[Cause]) -> str:
     return ", ".join(code_span(describe_cause(cause)) for cause in causes)
+
+
+def _moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
 def timestamp(seconds: float) -> str:
