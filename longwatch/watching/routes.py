@@ -83,7 +83,9 @@ class Route:
         if not keys:
             self._filtered.inc()
             return
-        cause = Cause("event", f"{self.watch.kind.name} {_join(namespace, name)} {_change(old, new or None)}")
+        cause = Cause(
+            "event", f"{self.watch.kind.name} {_join(namespace, name)} {self._change(old, new or None)}"
+        )
         for key in keys:
             wakeups.wake(controller, key, cause)
 
@@ -99,6 +101,14 @@ class Route:
             self._report(error, obj)
             return set()
         return set(filter(siblings.serves, keys))
+
+    def _change(self, old: bytes | None, new: bytes | None) -> str:
+        if old and new:
+            uids = {orjson.loads(data)["metadata"].get("uid") for data in (old, new)}
+            return "changed" if len(uids) == 1 else "replaced"
+        if selector := ",".join(filter(None, (self.watch.label_selector, self.watch.field_selector))):
+            return f"{'entered' if new else 'left'} the selection {selector}"
+        return "created" if new else "deleted"
 
     def _map(self, obj: Json) -> list[str]:
         siblings, metadata = self.siblings, obj["metadata"]
@@ -122,13 +132,6 @@ class Route:
                 error=self._last_error,
                 frames="".join(traceback.format_tb(error.__traceback__)),
             )
-
-
-def _change(old: bytes | None, new: bytes | None) -> str:
-    if not old or not new:
-        return "created" if new else "deleted"
-    uids = {orjson.loads(data)["metadata"].get("uid") for data in (old, new)}
-    return "changed" if len(uids) == 1 else "replaced"
 
 
 def _owner_keys(metadata: Json, owner: Kind, shape: KeyedBy) -> list[str]:

@@ -109,9 +109,9 @@ async def test_a_relist_reveals_a_missed_delete_and_a_replaced_object_and_wakes_
     gap.release()
 
     causes = [(await script.status(name, passes=2))["recent"][0]["causes"][0] for name in names]
-    assert [(cause["kind"], cause["reason"].rpartition(" ")[2]) for cause in causes] == [
-        ("event", "deleted"),
-        ("event", "replaced"),
+    assert [(cause["kind"], cause["reason"]) for cause in causes] == [
+        ("event", f"ConfigMap {script.key('deleted')} left the selection {script.label}"),
+        ("event", f"ConfigMap {script.key('replaced')} replaced"),
         ("relist", ""),
     ]
 
