@@ -3,7 +3,7 @@
 import asyncio
 import signal
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -71,6 +71,16 @@ class Service:
 
     async def run(self) -> None:
         """Serve until cancelled, then let the steps under way finish."""
+        try:
+            await self._serve()
+        except ExceptionGroup:
+            # The SDK's worker gives up once its credentials are revoked. That is to end in one line too.
+            if self._client:
+                with suppress(NotUp):
+                    await check_temporal(self._client, _TEMPORAL_PATIENCE)
+            raise
+
+    async def _serve(self) -> None:
         options = self._options
         async with AsyncExitStack() as stack:
             endpoints = Endpoints(options.health_probe_address, options.metrics_address, self.diagnose)

@@ -89,6 +89,11 @@ class Gateway:
     def restore(self):
         self._open = True
 
+    def replace_key(self, api_key):
+        self._api_key = api_key
+        self.cut()
+        self.restore()
+
     def _accept(self, reader, writer):
         if not self._open:
             writer.transport.abort()

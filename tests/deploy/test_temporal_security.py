@@ -1,7 +1,14 @@
+import asyncio
+
 import pytest
+from temporalio.worker import Worker
 
 from longwatch.connections import Misconfigured, NotUp, connect_temporal
+from longwatch.controllers.cordon import cordon
+from longwatch.endpoints import BindAddress
+from longwatch.service import Service, ServiceOptions
 from tests.deploy.gateway import Authority, Gateway
+from tests.deploy.helpers import readiness
 
 pytestmark = pytest.mark.usefixtures("stack_environment")
 
@@ -44,6 +51,32 @@ async def test_a_refused_api_key_ends_the_process_in_one_line_without_the_key(st
     (line,) = result.stderr.splitlines()
     assert "refused the credentials; check TEMPORAL_API_KEY" in line
     assert OTHER_KEY not in line + result.stdout
+
+
+async def test_a_key_revoked_later_shows_in_readiness_and_explains_the_workers_end(
+    stack, authority, connect, ports, monkeypatch
+):
+    # The SDK's worker would take a minute to give up.
+    given_up = asyncio.get_running_loop().create_future()
+
+    async def run(_):
+        await given_up
+
+    monkeypatch.setattr(Worker, "run", run)
+    address = BindAddress("127.0.0.1", ports["probes"])
+    async with Gateway(stack.temporal_address, authority, api_key=KEY) as gateway:
+        await connect(gateway, API_KEY=KEY)
+        running = asyncio.create_task(
+            Service(
+                ServiceOptions([cordon], watcher=False, instance="revoked", health_probe_address=address)
+            ).run()
+        )
+        await readiness(address.port, 200)
+        gateway.replace_key(OTHER_KEY)
+        await readiness(address.port, 503, "refused the credentials")
+        given_up.set_exception(RuntimeError("Activity worker failed"))
+        with pytest.raises(Misconfigured, match="refused the credentials"):
+            await running
 
 
 @pytest.mark.parametrize("key", [f"{KEY}\n{KEY}", f"{KEY}\x7f"])
