@@ -2,10 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: test lint demo soak bench
+.PHONY: test test-ui lint demo soak bench
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# Apart from `test`, because it needs Chromium.
+test-ui: .venv/installed-dev
+	$(BIN)/pytest -m browser tests/ui
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
