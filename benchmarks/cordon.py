@@ -1,0 +1,99 @@
+"""The cordon controller beside the same controller in kopf."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from statistics import median
+
+from benchmarks.bare import Json, each
+from benchmarks.bench import Bench
+from benchmarks.objects import GROUP, HOST, TEAM, add_nodes, add_pods, node_name, team
+from benchmarks.observing import watching
+from benchmarks.results import Figure, require
+from benchmarks.seeding import create, create_namespaces, path, remove_all
+from longwatch.kube import NODE, POD, POD_DISRUPTION_BUDGET, find_condition
+from longwatch.rules.eviction import EVICTION_AUTOSCALER
+
+_PODS_PER_NODE, _TEAMS, _WARM_UP = 5, 10, 3
+
+# Cordons these nodes, and returns the seconds until all their pods are marked.
+Cordon = Callable[[Sequence[int]], Awaitable[float]]
+
+
+async def one_node(bench: Bench) -> list[Figure]:
+    count = bench.scaled(20, at_least=3)
+
+    async def one_by_one(cordon: Cordon) -> float:
+        seconds = []
+        for node in range(count):
+            seconds.append(await cordon([node]))
+            await asyncio.sleep(0.1)  # The pass goes on after its pods are marked.
+        return 1000 * median(seconds)
+
+    ours, theirs = await _in_turns(bench, count, one_by_one)
+    return [Figure(f"Cordon until its 5 pods are marked, median of {count}", "ms", ours, 2.5, "kopf", theirs)]
+
+
+async def many_nodes(bench: Bench) -> list[Figure]:
+    count = bench.scaled(200)
+    ours, theirs = await _in_turns(bench, count, lambda cordon: cordon(range(count)))
+    work = f"{count} nodes cordoned at once, {count * _PODS_PER_NODE:,} pods"
+    return [Figure(work, "s", ours, 2.5, "kopf", theirs)]
+
+
+async def _in_turns(
+    bench: Bench, count: int, measure: Callable[[Cordon], Awaitable[float]]
+) -> tuple[list[float], list[float]]:
+    await bench.once(_add_teams)
+    samples: dict[str, list[float]] = {"Longwatch": [], "kopf": []}
+    for _ in bench.rounds:
+        for side in samples:
+            samples[side].append(await _turn(bench, side, count, measure))
+    return samples["Longwatch"], samples["kopf"]
+
+
+async def _turn(bench: Bench, side: str, count: int, measure: Callable[[Cordon], Awaitable[float]]) -> float:
+    await remove_all(bench, NODE, POD)
+    nodes, instance = await add_nodes(bench, range(count + _WARM_UP)), bench.unique("cordon")
+    pods = await add_pods(
+        bench,
+        range(len(nodes) * _PODS_PER_NODE),
+        lambda n: {HOST: n % len(nodes), TEAM: n % len(nodes) % _TEAMS, GROUP: 0},
+    )
+    if side == "kopf":
+        bench.kopf("kopf_cordon")
+    else:
+        await (await bench.longwatch("run", "cordon", instance)).ready()
+    before = await bench.writes_to(EVICTION_AUTOSCALER)
+    async with watching(bench.api, path(POD), _is_marked) as marked:
+
+        async def cordon(numbers: Sequence[int]) -> float:
+            started, patch = time.perf_counter(), {"spec": {"unschedulable": True}}
+            await each(numbers, lambda n: bench.api.patch(path(NODE, None, node_name(n)), patch))
+            return await marked.last_of([pod for n in numbers for pod in pods[n :: len(nodes)]]) - started
+
+        for node in range(count, len(nodes)):
+            await cordon([node])
+        async with bench.turn(side):
+            figure = await measure(cordon)
+    await bench.quiet()
+    told = await bench.writes_to(EVICTION_AUTOSCALER) - before
+    require(told >= len(nodes), f"{side} wrote lastEviction {told} times for {len(nodes)} nodes")
+    bench.stop_processes()
+    if side != "kopf":
+        await bench.terminate(f"{instance}/cordon/{node}" for node in nodes)
+    return figure
+
+
+def _is_marked(pod: Json) -> bool:
+    found = find_condition(pod["status"].get("conditions"), "DisruptionTarget")
+    return bool(found and found["status"] == "True")
+
+
+async def _add_teams(bench: Bench) -> None:
+    budget = {"minAvailable": 1, "selector": {"matchLabels": {"app": "app-0000"}}}
+    autoscaler = {"targetKind": "deployment", "targetName": "app"}
+    for namespace in map(team, range(_TEAMS)):
+        await create_namespaces(bench, namespace)
+        for kind, spec in ((POD_DISRUPTION_BUDGET, budget), (EVICTION_AUTOSCALER, autoscaler)):
+            await create(bench, kind, {"metadata": {"name": "app", "namespace": namespace}, "spec": spec})

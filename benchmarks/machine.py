@@ -1,0 +1,34 @@
+"""CPU time, memory and hardware, as Linux reports them."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+_TICKS = os.sysconf("SC_CLK_TCK")
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / _TICKS
+
+
+def busy_seconds() -> float:
+    """The CPU time of everything on the machine, and what a hypervisor took from it."""
+    user, nice, system, _, _, irq, softirq, steal = map(int, Path("/proc/stat").read_text().split()[1:9])
+    return (user + nice + system + irq + softirq + steal) / _TICKS
+
+
+def mebibytes(pid: int, *, peak: bool = False) -> float:
+    return _kibibytes(f"/proc/{pid}/status", "VmHWM" if peak else "VmRSS") / 1024
+
+
+def hardware() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = _kibibytes("/proc/meminfo", "MemTotal") / 2**20
+    cores = len(os.sched_getaffinity(0))
+    return f"{cores} cores of {model[1] if model else platform.machine()}, {memory:.0f} GiB, Linux"
+
+
+def _kibibytes(file: str, name: str) -> int:
+    return int(Path(file).read_text().partition(f"{name}:")[2].split()[0])

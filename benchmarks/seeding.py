@@ -1,0 +1,94 @@
+"""Filling a cluster in seconds: the API server stores one template, and its copies go straight to etcd."""
+
+import uuid
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Mapping, Sequence
+
+import aiohttp
+
+from benchmarks.bare import Json
+from benchmarks.bench import Bench
+from benchmarks.observing import watching
+from benchmarks.results import require
+from longwatch.kube import NAMESPACE, NODE, Kind
+
+Blanks = Mapping[str, int | str]
+
+_COPIES_PER_TRANSACTION = 100
+
+
+def path(kind: Kind, namespace: str | None = None, *rest: str) -> str:
+    root = f"/apis/{kind.api_version}" if kind.group else "/api/v1"
+    return "/".join([root, *(["namespaces", namespace] if namespace else []), kind.plural, *rest])
+
+
+def fill(template: bytes, blanks: Blanks) -> bytes:
+    """Replace each blank with text of its own length, since protobuf stores lengths. Numbers are padded."""
+    for blank, value in blanks.items():
+        text = str(value).zfill(len(blank)) if isinstance(value, int) else value
+        if len(text) != len(blank):
+            raise ValueError(f"{text!r} does not fit the blank {blank!r}")
+        template = template.replace(blank.encode(), text.encode())
+    return template
+
+
+async def create(bench: Bench, kind: Kind, obj: Json) -> Json:
+    """Through the API server, with its status if it has one."""
+    namespace, name = obj["metadata"].get("namespace"), obj["metadata"]["name"]
+    typed = {"apiVersion": kind.api_version, "kind": kind.name, **obj}
+    created = await bench.api.create(path(kind, namespace), typed)
+    if "status" in obj:
+        return await bench.api.patch(path(kind, namespace, name, "status"), {"status": obj["status"]})
+    return created
+
+
+async def create_namespaces(bench: Bench, *names: str) -> None:
+    for name in names:
+        await create(bench, NAMESPACE, {"metadata": {"name": name}})
+
+
+async def copy(
+    bench: Bench, kind: Kind, template: Json, numbers: Sequence[int], blanks: Callable[[int], Blanks]
+) -> list[str]:
+    """Store a copy of `template` for each number, and return their keys once the API server has them all."""
+    metadata = (await create(bench, kind, template))["metadata"]
+    key = "/".join(metadata[part] for part in ("namespace", "name") if part in metadata).encode()
+    keys = [fill(key, blanks(number)) for number in numbers]
+    prefix, last = _prefix(kind), keys[-1].decode()
+    async with (
+        aiohttp.ClientSession(bench.etcd_url, raise_for_status=True) as etcd,
+        watching(bench.api, path(kind), fieldSelector=f"metadata.name={last.rpartition('/')[2]}") as seen,
+    ):
+        removed = await _call(etcd, "deleterange", {"key": _text(prefix + key), "prev_kv": True})
+        require(removed.get("prev_kvs"), f"etcd does not keep {kind.plural} under {prefix.decode()}")
+        stored = b64decode(removed["prev_kvs"][0]["value"])
+        for start in range(0, len(keys), _COPIES_PER_TRANSACTION):
+            puts = []
+            for index in range(start, min(start + _COPIES_PER_TRANSACTION, len(keys))):
+                value = fill(stored, {metadata["uid"]: str(uuid.uuid4()), **blanks(numbers[index])})
+                puts.append({"request_put": {"key": _text(prefix + keys[index]), "value": _text(value)}})
+            await _call(etcd, "txn", {"success": puts})
+        await seen.last_of([last])
+    return [key.decode() for key in keys]
+
+
+async def remove_all(bench: Bench, *kinds: Kind) -> None:
+    async with aiohttp.ClientSession(bench.etcd_url, raise_for_status=True) as etcd:
+        for prefix in map(_prefix, kinds):
+            # "0" is the character after "/".
+            await _call(etcd, "deleterange", {"key": _text(prefix), "range_end": _text(prefix[:-1] + b"0")})
+
+
+def _prefix(kind: Kind) -> bytes:
+    folder = "minions" if kind == NODE else f"{kind.group}/{kind.plural}".lstrip("/")
+    return f"/registry/{folder}/".encode()
+
+
+def _text(data: bytes) -> str:
+    return b64encode(data).decode()
+
+
+async def _call(etcd: aiohttp.ClientSession, verb: str, request: Json) -> Json:
+    async with etcd.post(f"/v3/kv/{verb}", json=request) as response:
+        answer: Json = await response.json()
+    return answer
