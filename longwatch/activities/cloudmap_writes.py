@@ -44,9 +44,14 @@ async def create_service(ctx: Context, request: Json) -> Service | None:
 
 async def sync_instances(ctx: Context, job: Job) -> Progress:
     """Start what a fresh look calls for. Attributes are worked out here, so no history holds them."""
+    recorded = job.imagine_service or (job.current and job.current.place in job.memory.services)
     survey = await _survey_again(ctx, job)
     if not survey:
         return Progress(job.memory, unfinished=True)
+    if survey.home and not recorded:
+        # The service has appeared since the plan, so the VirtualNode may not have its name on record yet.
+        survey.home.register = {}
+        survey.memory.in_doubt |= bool(survey.home.service)
     await report_failures(survey)
     reports: list[_Write] = []
     changes: list[_Write] = []

@@ -9,7 +9,7 @@ from longwatch.rules.cloudmap import GATE, Claim, Pod, Registration
 from longwatch.rules.cloudmap_instances import Attributes, Service, comparable, health_of
 
 # Together these keep a Memory within the 64 KiB of a workflow's details.
-MOST_OPERATIONS, MOST_PROBES, MOST_REPORTS = 100, 300, 100
+MOST_OPERATIONS, MOST_PROBES, MOST_REPORTS = 100, 250, 100
 # How long, in seconds, Cloud Map's reads may trail a finished operation, and a reported health.
 LIST_LAG, HEALTH_LAG = 15.0, 60.0
 _LONGEST_WAIT = 300.0
