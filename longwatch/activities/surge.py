@@ -108,29 +108,34 @@ async def _read(ctx: Context) -> World:
         with suppress(InvalidName):  # No Deployment can have such a name.
             if found := await kube.get(DEPLOYMENT, target, namespace):
                 world = replace(world, deployments={**world.deployments, target: found})
-    if budget and (autoscaler or _opts_in(ctx, home)):
-        world = await _with_pods(ctx, world)
+    active = bool(budget and (autoscaler or _opts_in(ctx, home)))
+    unresolved = active and not world.knows_target()
+    if unresolved:
+        world = await _with_owners(ctx, await _with_pods(ctx, world))
     # After the Deployments: an autoscaler is marked before its Deployment is, and cleared after it.
     scalers = await asyncio.gather(_scaled_objects(ctx), kube.list(HORIZONTAL_POD_AUTOSCALER, namespace))
-    return replace(world, scalers=[*scalers[0], *scalers[1]])
+    world = replace(world, scalers=[*scalers[0], *scalers[1]])
+    # A rollout wakes the key again and again, so its pods are listed only when they could matter.
+    if budget and active and (world.mid_drain() or objects.is_blocked(budget)):
+        nodes = await kube.list(NODE, fields="spec.unschedulable=true", metadata_only=True)
+        world = replace(world, cordoned=frozenset(_by_name(nodes)))
+        if not unresolved and (nodes or world.mid_drain()):
+            world = await _with_pods(ctx, world)
+    return world
 
 
 async def _with_pods(ctx: Context, world: World) -> World:
-    kube, namespace = ctx.kube, ctx.namespace
-    pods, nodes = await asyncio.gather(
-        kube.list(POD, namespace, labels=objects.selector_of(world.budget)),
-        kube.list(NODE, fields="spec.unschedulable=true", metadata_only=True),
+    return replace(
+        world, pods=await ctx.kube.list(POD, ctx.namespace, labels=objects.selector_of(world.budget))
     )
-    world = replace(world, pods=pods, cordoned=frozenset(_by_name(nodes)))
-    target = objects.target_of(world.autoscaler)
-    if world.autoscaler and (
-        not objects.is_generated(world.autoscaler) or (target and world.covered() == target)
-    ):
-        return world
+
+
+async def _with_owners(ctx: Context, world: World) -> World:
+    kube, namespace = ctx.kube, ctx.namespace
     deployments, replica_sets = await asyncio.gather(
         kube.list(DEPLOYMENT, namespace), kube.list(REPLICA_SET, namespace, metadata_only=True)
     )
-    in_use = {objects.replica_set_of(pod) for pod in pods}
+    in_use = {objects.replica_set_of(pod) for pod in world.pods}
     owners = {objects.owner_of(each, "Deployment") for each in replica_sets if _name(each) in in_use}
     named = _by_name(deployments)
     return replace(world, deployments=named, owners=frozenset(name for name in named if name in owners))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from longwatch.kube import Json
 from longwatch.local.endpoint import Endpoint
+from longwatch.local.errors import require_extra
 from longwatch.local.kubelet import node
 from longwatch.local.stack import Stack
 
@@ -29,6 +30,9 @@ _AUTHORIZATION = (
 @contextmanager
 def playground(crds: Path | None = None, *, aws: bool) -> Iterator[Stack]:
     """A running stack with three nodes. Inside the block, SIGTERM is a KeyboardInterrupt as Ctrl-C is."""
+    if aws:
+        # The stack would find this out only after the download.
+        require_extra("The local stack", "moto", "flask", "flask_cors")
     numbers = (signal.SIGINT, signal.SIGTERM)
     handlers = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:

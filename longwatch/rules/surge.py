@@ -171,8 +171,8 @@ class _Sizing:
         if surge and (not surge.holders or self.workload.held_by(name)):
             return self._cool_down(surge)
         if objects.unfinished_eviction(self.autoscaler) and (left := self._left_since(0)) > 0:
-            return self._concluded("no pod is displaced", [], left)
-        return self._concluded("no pod is displaced", [], None)
+            return self._concluded("no surge is needed", [], left)
+        return self._concluded("no surge is needed", [], None)
 
     def _cool_down(self, surge: Surge) -> SurgePlan:
         since = min(self.clocks.quiet_since or self.now, self.now)
@@ -185,7 +185,7 @@ class _Sizing:
             return self._concluded(message, self._held(surge), left, Clocks(quiet_since=since))
         changes = release(self.workload, self.world.name)
         # The clock stays, or a failed write would start the cooldown again.
-        return self._concluded("no pod is displaced", changes, None, Clocks(quiet_since=since))
+        return self._concluded("no surge is needed", changes, None, Clocks(quiet_since=since))
 
     def _left_since(self, since: float) -> float:
         evicted = objects.eviction_time(self.autoscaler)

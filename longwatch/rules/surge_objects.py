@@ -50,7 +50,7 @@ class World:
     autoscaler: Json | None
     deployments: Mapping[str, Json] = field(default_factory=dict)
     scalers: Sequence[Json] = ()
-    # The pods that the budget selects, and the Deployments that own some of them.
+    # The pods that the budget selects, if they could matter, and the Deployments that own some of them.
     pods: Sequence[Json] = ()
     owners: frozenset[str] = frozenset()
     cordoned: frozenset[str] = frozenset()
@@ -73,6 +73,17 @@ class World:
         names = {name for name, obj in self.deployments.items() if covers(self.budget, obj)} | self.owners
         target = target_of(self.autoscaler)
         return target if target in names else min(names, default=None)
+
+    def knows_target(self) -> bool:
+        """A user's choice stands, and so does ours while the budget covers it."""
+        if self.autoscaler and not is_generated(self.autoscaler):
+            return True
+        target = target_of(self.autoscaler)
+        return target is not None and self.covered() == target
+
+    def mid_drain(self) -> bool:
+        announced = self.autoscaler and unfinished_eviction(self.autoscaler)
+        return bool(announced) or any(workload.marked for workload in self.workloads().values())
 
     def displaced(self) -> int:
         return sum(is_live(pod) and pod["spec"].get("nodeName") in self.cordoned for pod in self.pods)

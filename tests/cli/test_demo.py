@@ -1,0 +1,40 @@
+import asyncio
+import io
+import re
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+from longwatch.local.demo.stage import Stage
+from longwatch.local.endpoint import Endpoint
+from longwatch.local.errors import StackError
+from longwatch.local.processes import Child
+from longwatch.testing import eventually
+
+
+@pytest.mark.timeout(480)
+async def test_every_claim_holds_and_keep_stays_up_until_it_is_stopped(tmp_path):
+    log, command = tmp_path / "log", [sys.executable, "-m", "longwatch", "demo", "--keep"]
+    with log.open("w") as output, Child(command, cwd=tmp_path, stdout=output, stderr=output) as demo:
+        await eventually(lambda: "Ctrl-C stops" in log.read_text() or demo.poll() is not None, 420)
+        printed = log.read_text()
+        assert demo.poll() is None, printed
+        assert Endpoint(int(re.search(r"Web UI +http://127.0.0.1:(\d+)", printed)[1])).serves("/")
+        assert await asyncio.to_thread(demo.stop, 40) == 0
+    assert log.read_text() == printed
+    assert "ok  the replicas went 1, 2, 1" in printed
+    assert "ok  the lowest number of ready pods at any moment was 1" in printed
+    explained = re.findall(r"Why longwatch/(\w+)/.*\n +pass \d+: \S", printed)
+    assert explained == ["cordon", "surge", "clusterprofile", "skyhook", "intent", "cloudmap"]
+    assert not await asyncio.to_thread(Path(re.search(r"Kubeconfig +(\S+)", printed)[1]).exists)
+
+
+def test_a_claim_that_does_not_hold_ends_the_demo_with_what_was_seen():
+    output = io.StringIO()
+    stage = Stage(None, None, None, Console(file=output), ExitStack())
+    with pytest.raises(StackError, match=r"no dip \(expected 1, saw 0\)"):
+        stage.claim("no dip", 0, 1)
+    assert (output.getvalue().strip(), stage.claims) == ("FAILED  no dip", 0)
