@@ -57,9 +57,11 @@ async def test_a_change_is_rolled_out_and_a_deletion_waits_for_the_directory(har
     assert (await kube.get(DEPLOYMENT, "blog", namespace))["spec"]["replicas"] == 0
     assert "blog" in (await kube.get(CONFIG_MAP, DIRECTORY, namespace))["data"]
 
+    async def is_gone():
+        return not await kube.get(WEBSITE, "blog", namespace)
+
     await kube.delete(WEBSITE, "blog", namespace)
-    assert (await harness.reconcile(controller, f"{namespace}/blog"))["state"] == "gone"
-    assert not await kube.get(WEBSITE, "blog", namespace)
+    await eventually(is_gone)
     assert "data" not in await kube.get(CONFIG_MAP, DIRECTORY, namespace)
 
 

@@ -54,4 +54,4 @@ class IntentWorkflow(KeyWorkflow):
 def _summary(reading: Reading, *, sent: bool) -> str:
     if not reading.planner:
         return "no planner is set; the record is in status"
-    return f"the planner on task queue {reading.planner} {'took' if sent else 'already has'} the record"
+    return f"{'a record' if sent else 'nothing new'} for the planner on task queue {reading.planner}"

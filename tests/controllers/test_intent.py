@@ -136,7 +136,7 @@ async def test_a_key_with_no_intent_is_sent_as_a_deletion_and_a_malformed_key_as
     (failure,) = await asyncio.gather(malformed.result(), return_exceptions=True)
     assert "invalid key 'default/foo/bar'" in str(failure.cause)
     status = await scene.harness.reconcile(scene.controller, scene.key)
-    assert status["state"] == "gone"
+    assert status["recent"][0]["outcome"] == "gone"
     assert [(r["key"], r["deleted"], r["uid"]) for r in scene.planner.records] == [(scene.key, True, "")]
 
 

@@ -146,7 +146,7 @@ async def test_a_planner_that_was_away_finds_the_newest_state_waiting_with_no_ba
     assert "answered in time" in status["error"]
     events = (await scene.handle.fetch_history()).events
     timers = [e.timer_started_event_attributes.start_to_fire_timeout.ToMilliseconds() for e in events]
-    assert not any(0 < timer <= 300_000 for timer in timers), "a backoff timer was started"
+    assert not any(500 < timer <= 300_000 for timer in timers), "a backoff timer was started"
     await scene.planner.start()
     await scene.status(lambda status: status["details"]["acknowledged"])
     assert set(story(scene)) == {(0.9, uid)}

@@ -43,7 +43,7 @@ async def ended_with(harness, namespace, message):
 
 
 async def test_another_worker_finishes_the_wait_of_one_that_was_killed(kube, harness, processes, namespace):
-    flags = ("--controllers", "canary:controller", "--bake-time", "3s")
+    flags = ("--controllers", "canary:controller", "--bake-time", "5s")
     first = await processes.start("worker", *flags, cwd=ROOT / "examples/canary")
     await harness.start(controller, worker=False, namespaces=[namespace])
     (timer,) = await eventually(lambda: bakes(harness, namespace))
@@ -62,13 +62,13 @@ async def test_another_worker_finishes_the_wait_of_one_that_was_killed(kube, har
     assert await bakes(harness, namespace) == [timer]
 
 
-async def test_a_canary_withdrawn_during_the_wait_is_not_promoted(kube, harness, namespace):
-    quick = controller.configured(bake_time="2s")
-    await harness.start(quick, namespaces=[namespace])
-    await eventually(lambda: bakes(harness, namespace))
-    await harness.stop()
+async def test_a_canary_withdrawn_after_the_read_is_not_promoted(stack, kube, api, harness, namespace):
+    announcement = api.hold(verb="patch", resource="deployments")
+    kubeconfig = api.kubeconfig_for(stack.kubeconfig)
+    await harness.start(controller.configured(bake_time="0"), namespaces=[namespace], kubeconfig=kubeconfig)
+    await announcement.reached()
     await kube.patch(DEPLOYMENT, "canary", namespace, {"metadata": {"labels": None}})
-    await harness.start(quick, watcher=False)
+    announcement.release()
 
     await ended_with(harness, namespace, "not promoted")
     stable = await kube.get(DEPLOYMENT, "web", namespace)

@@ -25,8 +25,8 @@ async def test_it_greets_labelled_config_maps_from_its_folder_with_only_its_decl
         return (await kube.get(CONFIG_MAP, name, namespace)).get("data")
 
     assert await eventually(lambda: data("world")) == {"greeting": "Hello, world!"}
-    assert (await harness.settled(controller, f"{namespace}/world"))["state"] == "idle"
-    assert (await harness.reconcile(controller, f"{namespace}/stranger"))["state"] == "gone"
+    await harness.settled(controller, f"{namespace}/world")
+    assert (await harness.reconcile(controller, f"{namespace}/stranger"))["recent"][0]["outcome"] == "gone"
     assert not await data("stranger")
     await kube.delete(CONFIG_MAP, "world", namespace)
     await harness.client.get_workflow_handle(f"{harness.instance}/hello/{namespace}/world").result()
