@@ -89,9 +89,9 @@ async def _select(
     bound = rules.bound_sets(bindings)
     if not bound:
         return Selection({}, []), []
-    sets, clusters = await asyncio.gather(
-        ctx.kube.list(CLUSTER_SET), ctx.kube.list(CLUSTER, metadata_only=metadata_only)
-    )
+    sets = await ctx.kube.list(CLUSTER_SET)
+    labels = rules.server_side_filter(bound, sets)
+    clusters = await ctx.kube.list(CLUSTER, labels=labels, metadata_only=metadata_only)
     return rules.select(bound, sets, clusters), clusters
 
 

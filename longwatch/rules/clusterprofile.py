@@ -97,14 +97,14 @@ def selector_of(cluster_set: Json) -> Selector:
     return Selector.parse({"matchLabels": {MEMBER_LABEL: name}} if _fits_a_label(name) else None)
 
 
+def server_side_filter(bound: set[str], sets: Iterable[Json]) -> Selector | None:
+    """The one selector that covers every cluster a pass needs, if there is one. A query has no union."""
+    selectors, broken = _evaluate(bound, sets)
+    return selectors.pop() if len(selectors) == 1 and not broken else None
+
+
 def select(bound: set[str], sets: Iterable[Json], clusters: Iterable[Json]) -> Selection:
-    selectors, broken = [], []
-    for cluster_set in sets:
-        if cluster_set["metadata"]["name"] in bound:
-            try:
-                selectors.append(selector_of(cluster_set))
-            except InvalidSelector as error:
-                broken.append((cluster_set, str(error)))
+    selectors, broken = _evaluate(bound, sets)
     wanted = by_name(
         cluster
         for cluster in clusters
@@ -193,6 +193,17 @@ def status_patch(profile: Json, cluster: Json, now: datetime) -> Json:
 
 def has_incomplete_claim(cluster: Json) -> bool:
     return not all(map(_is_complete, cluster.get("status", {}).get("clusterClaims", ())))
+
+
+def _evaluate(bound: set[str], sets: Iterable[Json]) -> tuple[set[Selector], list[tuple[Json, str]]]:
+    selectors, broken = set(), []
+    for cluster_set in sets:
+        if cluster_set["metadata"]["name"] in bound:
+            try:
+                selectors.add(selector_of(cluster_set))
+            except InvalidSelector as error:
+                broken.append((cluster_set, str(error)))
+    return selectors, broken
 
 
 def _is_bound(binding: Json) -> bool:

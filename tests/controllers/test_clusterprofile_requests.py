@@ -44,6 +44,7 @@ async def test_a_settled_pass_is_five_reads_and_a_status_change_is_one_write(api
     await one_pass()
     await one_pass()
     assert (len(api.reads), api.writes) == (5, [])
+    assert api.seen(resource="managedclusters")[0].query["labelSelector"] == f"{MEMBER_LABEL}=prod"
 
     await hub.set_status(CLUSTER, "c7", {"version": {"kubernetes": "v1.31.0"}})
     await one_pass()
