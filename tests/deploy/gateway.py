@@ -1,14 +1,11 @@
 """A loopback gateway before the Temporal dev server, which itself has neither TLS nor authentication."""
 
 import asyncio
-import ipaddress
 import ssl
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.support.certificates import self_signed
 
@@ -26,21 +23,16 @@ class Authority:
 
     def issue(self, name):
         """The files of a certificate and its key. The SDK takes no self-signed authority as a peer."""
-        key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-        subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-        issuer = x509.load_pem_x509_certificate(self.pem).subject
-        names = [x509.DNSName(name), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
-        certificate = (
-            x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number())
-            .not_valid_before(now - timedelta(hours=1))
-            .not_valid_after(now + timedelta(days=1))
-            .add_extension(x509.SubjectAlternativeName(names), critical=False)
-            .sign(serialization.load_pem_private_key(self._key, None), hashes.SHA256())
-        )
+        pem, key = self_signed(name)
+        request, own = x509.load_pem_x509_certificate(pem), x509.load_pem_x509_certificate(self.pem)
+        names = request.extensions.get_extension_for_class(x509.SubjectAlternativeName)
+        validity = own.not_valid_before_utc, own.not_valid_after_utc
+        certificate = x509.CertificateBuilder(
+            own.subject, request.subject, request.public_key(), request.serial_number, *validity, [names]
+        ).sign(serialization.load_pem_private_key(self._key, None), hashes.SHA256())
         files = self._folder / f"{name}.crt", self._folder / f"{name}.key"
-        pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
-        files[0].write_bytes(certificate.public_bytes(pem))
-        files[1].write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain))
+        files[0].write_bytes(certificate.public_bytes(serialization.Encoding.PEM))
+        files[1].write_bytes(key)
         return files
 
 

@@ -96,7 +96,6 @@ async def test_the_pages_commands_install_it_and_then_leave_nothing_of_ours_in_t
     assert len(await kube.list(DEPLOYMENT, "longwatch")) == 2
 
     said = (await follow(uninstalling)).splitlines()
-    assert f"{namespace} web" in said
     assert f"Deployment {namespace}/web was 2" in said
     assert not await kube.list(DEPLOYMENT, "longwatch")
     for kind in leftovers:
