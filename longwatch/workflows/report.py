@@ -10,7 +10,7 @@ from longwatch.workflows.schedule import Deadline
 
 _WAITING_FOR = {
     "window": "the debounce window",
-    "timer": "the delay that the last pass asked for",
+    "timer": "the requested delay",
     "retry": "the retry backoff",
 }
 _OUTCOMES = {"again": "run again later"}
@@ -111,9 +111,10 @@ def _last_pass(record: PassRecord) -> str:
 
 
 def _list(title: str, items: list[str], total: int) -> str:
-    more = [f"- and {total - len(items)} more"] if total > len(items) else []
-    shown = (f"- {code_span(one_line(item, _LONGEST_ITEM))}" for item in items)
-    return "\n".join([f"**{title}:**", "", *shown, *more])
+    """Plain lines, since the Web UI sets a Markdown list far below its title."""
+    more = [f"• and {total - len(items)} more"] if total > len(items) else []
+    shown = (f"• {code_span(one_line(item, _LONGEST_ITEM))}" for item in items)
+    return "\n".join([f"**{title}:**", *shown, *more])
 
 
 def _causes(causes: list[Cause]) -> str:

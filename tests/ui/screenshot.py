@@ -34,7 +34,7 @@ async def cordon_a_node(stack):
         await create_budget(kube, "shop")
         await create_autoscaler(kube, "shop")
         await create_pod(kube, "shop", "web-1", "node-1")
-        await harness.start(cordon)
+        await harness.start(cordon.configured(cooldown="10m"))
         await set_cordon(kube, "node-1")
         await eventually(lambda: harness.status(cordon, "node-1"))
         await asyncio.sleep(8)

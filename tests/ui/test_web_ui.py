@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from playwright.async_api import expect
 
 from longwatch.remote import RemoteKey, request_pass
 from longwatch.testing import eventually
@@ -36,16 +37,18 @@ async def test_every_step_and_timer_has_a_summary_and_the_page_can_ask_for_a_pas
     for step in ("longwatch.publisher.look", "Publish the text", "Let readers catch up"):
         await page.get_by_role("button", name=step).wait_for()
     await open_tab(page, "Event History")
-    rows = page.get_by_role("row")
+    rows = page.locator("tbody").get_by_role("row")
     expected = {
         "Local Activity": ["Read the text"],
         "Activity Task Scheduled": ["Publish the text"],
-        "Timer Started": ["Wait out the delay that the last pass asked for", "Let readers catch up"],
+        "Timer Started": ["Wait out the requested delay", "Let readers catch up"],
     }
     for kind, summaries in expected.items():
         for summary in summaries:
             await rows.filter(has_text=kind).filter(has_text=summary).wait_for()
-        assert await rows.filter(has_text=kind).filter(has_not_text="Summary").all_inner_texts() == []
+        await expect(rows.filter(has_text=kind).filter(has_not_text="Summary")).to_have_text(
+            [], timeout=20_000
+        )
 
     await page.get_by_role("button", name="More Actions").click()
     await page.get_by_role("menuitem", name="Send a Signal").click()
@@ -93,6 +96,6 @@ async def test_details_outlive_continue_as_new_and_show_hostile_text_as_text(
         f"Woken by: manual: {hostile}",
         f"Outcome: run again later, `` {hostile}",
         "Wrote:",
-        f"apply ConfigMap {namespace}/b",
+        f"• apply ConfigMap {namespace}/b",
     ]
     assert await details.locator("a, img, table, em").count() == 0
