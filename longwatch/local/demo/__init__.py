@@ -1,6 +1,7 @@
 """The scenes of `longwatch demo`. Each claim that they print has been checked against the running servers."""
 
 import asyncio
+import signal
 import time
 from contextlib import suppress
 
@@ -22,6 +23,8 @@ def play(*, keep: bool) -> None:
 
 
 async def _perform(stack: Stack, console: Console, began: float, keep: bool) -> None:
+    # asyncio's handler for Ctrl-C cancels this task alone, which then stops the others in order.
+    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGINT))
     async with Stage.set(stack, console) as stage, tour.planner(stage) as records:
         await drain.blocked(stage)
         await drain.finished(stage)

@@ -102,8 +102,9 @@ async def finished(stage: Stage) -> None:
         await stage.claim_soon("the extra pod is gone", witness.ready, 1)
     lowest = min(witness.ready_counts)
     stage.claim(f"the lowest number of ready pods at any moment was {lowest}", lowest, 1)
-    await stage.explain("cordon", node)
+    await stage.explain("cordon", node, last=2)
     await stage.explain("surge", f"{_NAMESPACE}/web", last=4)
+    stage.say("A step that the kill cut short leaves no record. It runs again, and finds its writes made.")
     await stage.kubectl("uncordon", node, shown=False)
 
 

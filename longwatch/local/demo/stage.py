@@ -106,16 +106,21 @@ class Stage:
         if result.returncode:
             raise StackError(f"kubectl {arguments[0]} failed: {result.stderr}")
 
-    async def explain(self, controller: str, key: str, last: int = 1) -> None:
-        """Show the key's latest passes that wrote something, or else its latest, and what woke them."""
+    async def rested(self, controller: str, key: str) -> Json:
+        """The key's status once no pass is under way or due, so that the next change gets one of its own."""
         status: Json = {}
 
         async def at_rest() -> bool:
             status.update(await read_status(self.client, "longwatch", controller, key) or {})
-            return bool(status.get("recent")) and not status["running"]
+            return bool(status.get("recent")) and not status["running"] and not status["pending"]
 
         if not await _watch_for(at_rest, True):
-            self.claim(f"{controller} {key} reports its passes", False)
+            self.claim(f"{controller} {key} comes to rest", False)
+        return status
+
+    async def explain(self, controller: str, key: str, last: int = 1) -> None:
+        """Show the key's latest passes that wrote something, or else its latest, and what woke them."""
+        status = await self.rested(controller, key)
         self.say(f"Why longwatch/{controller}/{key} ran, from its `status` query:")
         passes = [each for each in status["recent"] if each["write_count"]] or status["recent"]
         for each in reversed(passes[:last]):

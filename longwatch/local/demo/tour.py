@@ -39,6 +39,7 @@ async def cluster_profiles(stage: Stage) -> None:
         return [profile["metadata"]["name"] for profile in await stage.kube.list(PROFILE, "fleet")]
 
     await stage.claim_soon("the namespace fleet has a profile of east alone", profiles, ["east"])
+    await stage.rested("clusterprofile", "fleet")
     await stage.kubectl("label", "managedcluster", "west", "accelerator=gpu")
     await stage.claim_soon("now it has east and west", profiles, ["east", "west"])
     await stage.explain("clusterprofile", "fleet")
@@ -88,6 +89,7 @@ async def cloud_map(stage: Stage) -> None:
         return len(addresses) if addresses == instances else (addresses, instances)
 
     await stage.claim_soon("the service catalog lists its one pod's address", in_step, 1)
+    await stage.rested("cloudmap", "mesh/catalog")
     await stage.kubectl("scale", "--namespace=mesh", "deployment/catalog", "--replicas=2")
     await stage.claim_soon("now it lists both pods' addresses", in_step, 2)
     await stage.explain("cloudmap", "mesh/catalog")
