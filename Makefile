@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: test test-ui lint demo soak bench
+.PHONY: test test-ui test-install lint demo soak bench histories
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
@@ -10,6 +10,12 @@ test: lint
 # Apart from `test`, because it needs Chromium.
 test-ui: .venv/installed-dev
 	$(BIN)/pytest -m browser tests/ui
+
+test-install: .venv/installed-dev
+	$(BIN)/pytest -m install tests/release
+
+histories: .venv/installed-dev
+	$(BIN)/pytest -m record tests/release
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -15,7 +15,7 @@ from temporalio.worker import Worker
 from workflows import Checkout
 
 from longwatch import LongwatchPlugin
-from longwatch.controllers.cordon import cordon
+from longwatch.controllers import cordon
 
 
 async def main(task_queue: str = "shop") -> None:

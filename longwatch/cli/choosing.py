@@ -1,7 +1,6 @@
 """From names on the command line to controllers, with their settings as flags."""
 
 import os
-import pkgutil
 import re
 import sys
 from collections.abc import Sequence
@@ -23,8 +22,7 @@ _SETTINGS = "longwatch.settings"
 
 
 def built_in() -> dict[str, Controller]:
-    names = [module.name for module in pkgutil.iter_modules(longwatch.controllers.__path__)]
-    return {name: getattr(import_module(f"longwatch.controllers.{name}"), name) for name in names}
+    return {name: getattr(longwatch.controllers, name) for name in longwatch.controllers.__all__}
 
 
 def find_controller(name: str) -> Controller:

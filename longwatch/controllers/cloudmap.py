@@ -71,5 +71,5 @@ cloudmap = Controller(
         Right(EVENT, "create patch"),
     ],
     settings=CloudMapSettings(),
-    requires={"boto3": "pip install 'boto3>=1.40'"},
+    requires={"boto3": "pip install '.[aws]' in Longwatch's checkout, or pip install 'boto3>=1.40'"},
 )

@@ -50,6 +50,7 @@ class Kube(Reader):
         return cls(Transport(load_context(kubeconfig, context)), namespaces)
 
     async def close(self) -> None:
+        """Close the connections, as leaving `async with` does. A step must not close `ctx.kube`."""
         await self._transport.close()
 
     async def __aenter__(self) -> Self:

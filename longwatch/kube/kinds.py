@@ -22,6 +22,7 @@ class Kind:
 
     @property
     def version(self) -> str:
+        """The version within the group, such as `v1`."""
         return self.api_version.rpartition("/")[2]
 
 

@@ -33,6 +33,8 @@ class Model(pydantic.BaseModel):
 
 
 class OwnerReference(Model):
+    """One entry of `metadata.ownerReferences`."""
+
     api_version: str = ""
     kind: str = ""
     name: str = ""
@@ -42,6 +44,8 @@ class OwnerReference(Model):
 
 
 class Metadata(Model):
+    """An object's `metadata`. Absent maps and lists read as empty."""
+
     name: str = ""
     namespace: str | None = None
     uid: str = ""

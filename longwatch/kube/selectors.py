@@ -48,6 +48,7 @@ class Selector:
         return cls(tuple(sorted(set(_terms(value)), key=str)))
 
     def matches(self, labels: Mapping[str, str] | None) -> bool:
+        """Whether the labels satisfy every term, exactly as the API server would decide."""
         labels = labels or _NO_LABELS
         for key, wanted, values in self._terms:
             if (labels.get(key) in values if values else key in labels) is not wanted:

@@ -31,9 +31,7 @@ class CloudMapWorkflow(KeyWorkflow):
         if plan.claim:
             await self.write(record_names, plan.claim, summary="Record the names and add the finalizer")
         if plan.gates:
-            await self.write(
-                set_gates, plan.gates, summary=f"Set the readiness gate of {len(plan.gates)} pods"
-            )
+            await self.write(set_gates, plan.gates, summary=f"Set pods' readiness gates ({len(plan.gates)})")
         try:
             job = await self._provide_service(plan, job)
         except StepFailed:

@@ -21,12 +21,12 @@ class ClusterProfileWorkflow(KeyWorkflow):
         if plan.gone:
             return Gone(plan.gone)
         if count := len(plan.create):
-            summary = f"Create {count} ClusterProfiles"
+            summary = f"Create ClusterProfiles ({count})"
             await self.write(create_profiles, plan.create, slow=count > _MANY, summary=summary)
         if count := len(plan.delete):
-            summary = f"Delete {count} ClusterProfiles, if still unwanted"
+            summary = f"Delete ClusterProfiles ({count}), if still unwanted"
             await self.write(delete_profiles, plan.delete, rereads=True, slow=count > _MANY, summary=summary)
         if count := len(plan.update):
-            summary = f"Copy status and labels to {count} ClusterProfiles"
+            summary = f"Copy status and labels to ClusterProfiles ({count})"
             await self.write(update_profiles, plan.update, rereads=True, slow=count > _MANY, summary=summary)
         return Done(f"clusters selected: {plan.wanted}")

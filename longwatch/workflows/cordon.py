@@ -15,8 +15,8 @@ class CordonWorkflow(KeyWorkflow):
         if not plan.cordoned:
             return Gone("the node is uncordoned or gone")
         if plan.pods:
-            await self.write(mark_pods, plan.pods, summary=f"Set DisruptionTarget on {len(plan.pods)} pods")
+            await self.write(mark_pods, plan.pods, summary=f"Set DisruptionTarget on pods ({len(plan.pods)})")
         if plan.evictions:
-            summary = f"Write lastEviction on {len(plan.evictions)} EvictionAutoScalers"
+            summary = f"Write lastEviction on EvictionAutoScalers ({len(plan.evictions)})"
             await self.write(record_evictions, plan.evictions, summary=summary)
         return Again(timedelta(seconds=plan.cooldown), f"pods under an EvictionAutoScaler: {plan.matched}")

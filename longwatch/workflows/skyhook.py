@@ -15,7 +15,7 @@ class SkyhookWorkflow(KeyWorkflow):
         plan = await self.read(match_nodes, summary="Match every node against every Skyhook")
         changes = Changes()
         if count := len(plan.relabel):
-            summary = f"Put the labels of {count} nodes right"
+            summary = f"Relabel nodes ({count})"
             changes = await self.write(
                 label_nodes, plan.relabel, rereads=True, slow=count > 200, summary=summary
             )
@@ -23,7 +23,7 @@ class SkyhookWorkflow(KeyWorkflow):
         self.details.update(nodes=plan.nodes, skyhooks={name: asdict(one) for name, one in now.items()})
         news = [Announcement(c.name, c.uid, now[c.name]) for c in plan.counts if not now[c.name].announced]
         if news and not plan.more:
-            await self.write(announce_counts, news, summary=f"Post an Event on {len(news)} Skyhooks")
+            await self.write(announce_counts, news, summary=f"Post Events on Skyhooks ({len(news)})")
             for one in news:
                 self.details["skyhooks"][one.name]["announced"] = True
         return Done(f"nodes: {plan.nodes}, Skyhooks: {plan.skyhooks}")

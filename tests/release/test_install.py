@@ -1,0 +1,66 @@
+"""`make test-install`: Longwatch as users get it, in clean environments outside the checkout."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from longwatch.kube import CONFIG_MAP
+from longwatch.local.processes import Child
+from longwatch.testing import eventually
+from tests.support.processes import ROOT
+
+pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
+
+
+def run(*command, cwd, **env):
+    clean = {key: value for key, value in os.environ.items() if not key.startswith(("LONGWATCH_", "PYTHON"))}
+    result = subprocess.run(command, cwd=cwd, env=clean | env, capture_output=True, text=True)
+    return result.returncode, result.stdout + result.stderr
+
+
+def pip(folder, *arguments):
+    code, output = run(folder / "venv/bin/python", "-m", "pip", "--quiet", *arguments, cwd=folder)
+    assert code == 0, output
+
+
+def source(kind, folder):
+    if kind == "git":
+        return f"git+{ROOT.as_uri()}"
+    pip(folder, "wheel", "--no-deps", str(ROOT))
+    (wheel,) = folder.glob("*.whl")
+    assert "longwatch/py.typed" in zipfile.ZipFile(wheel).namelist()
+    return wheel.as_uri()
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+async def test_an_installed_copy_runs_hello_world_and_the_demo(
+    stack, kube, harness, namespace, tmp_path, kind
+):
+    await asyncio.to_thread(run, sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    url, longwatch = await asyncio.to_thread(source, kind, tmp_path), tmp_path / "venv/bin/longwatch"
+    await asyncio.to_thread(pip, tmp_path, "install", "--no-compile", f"longwatch @ {url}")
+
+    for arguments, extra in ((["run", "--controllers", "cloudmap"], "[aws]"), (["demo"], "[local]")):
+        code, output = await asyncio.to_thread(run, longwatch, *arguments, cwd=tmp_path, **stack.env())
+        assert code == 1
+        assert extra in output, output
+
+    shutil.copy(ROOT / "examples/hello.py", tmp_path)
+    command = [longwatch, "run", "--controllers", "hello:controller", "--instance", harness.instance]
+    with Child(command, env=stack.env(), cwd=tmp_path):
+        metadata = {"name": "world", "namespace": namespace, "labels": {"hello": ""}}
+        await kube.create(CONFIG_MAP, {"metadata": metadata})
+
+        async def greeted():
+            return (await kube.get(CONFIG_MAP, "world", namespace)).get("data")
+
+        assert await eventually(greeted, 60) == {"greeting": "Hello, world!"}
+
+    await asyncio.to_thread(pip, tmp_path, "install", "--no-compile", f"longwatch[local] @ {url}")
+    code, output = await asyncio.to_thread(run, longwatch, "demo", cwd=tmp_path)
+    assert code == 0, output
