@@ -14,6 +14,7 @@ from typing import TextIO
 
 import click
 import uvloop
+from temporalio.api.workflowservice.v1 import GetSystemInfoRequest
 
 from benchmarks import cordon, costs, keys, machine, nodes, pods, profiles
 from benchmarks.bench import Bench, Options, fresh_bench
@@ -94,7 +95,7 @@ async def _run(chosen: set[str], options: Options) -> tuple[list[Result], dict[s
         if not (names := [name for name in group if name in chosen]):
             continue
         async with fresh_bench(options) as bench:
-            versions = versions or _versions(bench)
+            versions = versions or await _versions(bench)
             for name in names:
                 click.echo(f"{name} ... ", err=True, nl=False)
                 result, began = Result(name), time.monotonic()
@@ -115,12 +116,14 @@ async def _run(chosen: set[str], options: Options) -> tuple[list[Result], dict[s
     return results, {"Hardware": machine.hardware(), "Versions": versions, "Run": how}
 
 
-def _versions(bench: Bench) -> str:
+async def _versions(bench: Bench) -> str:
     found = {"Python": platform.python_version()}
     found |= {package: version(package) for package in ("longwatch", "temporalio", "kopf")}
-    for name, program in (("Kubernetes", "kube-apiserver"), ("etcd", "etcd"), ("Temporal CLI", "temporal")):
+    for name, program in (("Kubernetes", "kube-apiserver"), ("etcd", "etcd")):
         said = run([bench.stack.binary(program), "--version"], env=bench.stack.env(), timeout=60).stdout
         found[name] = match[0] if (match := re.search(r"\d+\.\d+\.\d+", said)) else "unknown"
+    system = await bench.temporal.workflow_service.get_system_info(GetSystemInfoRequest())
+    found["Temporal server"] = system.server_version
     return ", ".join(f"{name} {number}" for name, number in found.items())
 
 

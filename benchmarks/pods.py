@@ -30,15 +30,21 @@ async def beside_kopf(bench: Bench) -> list[Figure]:
     count = bench.scaled(20_000, at_least=_TEAMS)
     await _add_virtual_nodes(bench)
     await _grow(bench, range(count))
-    ours, theirs = Samples(), Samples()
+    ours, theirs, untuned = Samples(), Samples(), Samples()
     for _ in bench.rounds:
         await _sync_longwatch(bench, "Longwatch", "cloudmap", count, ours)
-        await _sync_kopf(bench, count, theirs)
+        await _sync_kopf(bench, "kopf", count, theirs)
+    await _sync_kopf(bench, "untuned kopf", count, untuned, BENCHMARK_UNTUNED="1")
     size = len(orjson.dumps(await bench.api.get(path(POD, team(0), "pod-000000"))))
     bench.result.notes.append(f"A pod is {size / 1000:.1f} kB of JSON. Times run from the process's launch.")
+    bench.result.notes.append(
+        "kopf lists in pages of 500 and ends idle tasks early. Untuned, it does neither."
+    )
     return [
         Figure(f"Watching {count:,} pods: until synced", "s", ours.seconds, 0.3, "kopf", theirs.seconds),
         Figure(f"Watching {count:,} pods: peak memory", "MiB", ours.memory, 0.3, "kopf", theirs.memory),
+        Figure("The same: until synced", "s", ours.seconds, None, "untuned kopf", untuned.seconds),
+        Figure("The same: peak memory", "MiB", ours.memory, None, "untuned kopf", untuned.memory),
     ]
 
 
@@ -71,9 +77,9 @@ async def _sync_longwatch(bench: Bench, side: str, controllers: str, count: int,
     await _finish(bench, watcher, pod, samples)
 
 
-async def _sync_kopf(bench: Bench, count: int, samples: Samples) -> None:
-    async with bench.turn("kopf"):
-        kopf = bench.kopf("kopf_pods", BENCHMARK_PODS=str(count))
+async def _sync_kopf(bench: Bench, side: str, count: int, samples: Samples, **env: str) -> None:
+    async with bench.turn(side):
+        kopf = bench.kopf("kopf_pods", BENCHMARK_PODS=str(count), **env)
         samples.seconds.append(await kopf.ready())
     require(kopf.logged("ready")[0]["keys"] == _TEAMS, "kopf did not map the pods to every VirtualNode")
     pod = await _deselect_last_pod(bench, count)

@@ -1,5 +1,6 @@
 """Filling a cluster in seconds: the API server stores one template, and its copies go straight to etcd."""
 
+import asyncio
 import uuid
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +9,7 @@ import aiohttp
 
 from benchmarks.bare import Json
 from benchmarks.bench import Bench
-from benchmarks.observing import watching
+from benchmarks.observing import PATIENCE
 from benchmarks.results import require
 from longwatch.kube import NAMESPACE, NODE, Kind
 
@@ -54,11 +55,8 @@ async def copy(
     metadata = (await create(bench, kind, template))["metadata"]
     key = "/".join(metadata[part] for part in ("namespace", "name") if part in metadata).encode()
     keys = [fill(key, blanks(number)) for number in numbers]
-    prefix, last = _prefix(kind), keys[-1].decode()
-    async with (
-        aiohttp.ClientSession(bench.etcd_url, raise_for_status=True) as etcd,
-        watching(bench.api, path(kind), fieldSelector=f"metadata.name={last.rpartition('/')[2]}") as seen,
-    ):
+    prefix = _prefix(kind)
+    async with aiohttp.ClientSession(bench.etcd_url, raise_for_status=True) as etcd:
         removed = await _call(etcd, "deleterange", {"key": _text(prefix + key), "prev_kv": True})
         require(removed.get("prev_kvs"), f"etcd does not keep {kind.plural} under {prefix.decode()}")
         stored = b64decode(removed["prev_kvs"][0]["value"])
@@ -67,8 +65,8 @@ async def copy(
             for index in range(start, min(start + _COPIES_PER_TRANSACTION, len(keys))):
                 value = fill(stored, {metadata["uid"]: str(uuid.uuid4()), **blanks(numbers[index])})
                 puts.append({"request_put": {"key": _text(prefix + keys[index]), "value": _text(value)}})
-            await _call(etcd, "txn", {"success": puts})
-        await seen.last_of([last])
+            written = await _call(etcd, "txn", {"success": puts})
+    await _until_cached(bench, kind, int(written["header"]["revision"]))
     return [key.decode() for key in keys]
 
 
@@ -77,6 +75,17 @@ async def remove_all(bench: Bench, *kinds: Kind) -> None:
         for prefix in map(_prefix, kinds):
             # "0" is the character after "/".
             await _call(etcd, "deleterange", {"key": _text(prefix), "range_end": _text(prefix[:-1] + b"0")})
+
+
+async def _until_cached(bench: Bench, kind: Kind, revision: int) -> None:
+    """Not by a watch, which the API server may drop in such a flood."""
+    query = {"resourceVersion": "0", "fieldSelector": "metadata.name=none"}
+    async with asyncio.timeout(5 * PATIENCE):
+        while True:
+            cached = await bench.api.list_metadata(path(kind), **query)
+            if int(cached["metadata"]["resourceVersion"]) >= revision:
+                return
+            await asyncio.sleep(0.2)
 
 
 def _prefix(kind: Kind) -> bytes:
