@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from kubernetes.aio.client.configuration import Configuration
-from kubernetes.aio.client.rest import RESTClientObject
 from yarl import URL
 
 from longwatch.kube.errors import ConfigError
@@ -42,13 +40,16 @@ class Endpoint:
 
     def tls(self, certificate: bytes | None) -> ssl.SSLContext:
         """A TLS context that presents `certificate`, a PEM chain followed by its key."""
-        settings = Configuration()
-        settings.verify_ssl = not self.insecure
-        # Go, and so kubectl, accepts the authorities without key identifiers that many clusters have.
-        settings.disable_strict_ssl_verification = True
-        settings.ca_cert_data = self.authority.decode("ascii", "ignore") if self.authority else None
+        # Not ssl's default context, whose strict mode refuses authorities without key identifiers. Many
+        # clusters have one, and Go, and so kubectl, accepts them.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
-            context: ssl.SSLContext = RESTClientObject(settings).ssl_context
+            if self.insecure:
+                context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            elif self.authority:
+                context.load_verify_locations(cadata=self.authority.decode("ascii", "ignore"))
+            else:
+                context.load_default_certs()
         except (ssl.SSLError, ValueError):
             raise ConfigError(
                 f"the certificate-authority of {self.origin} is not a PEM certificate"

@@ -2,9 +2,6 @@
 
 import asyncio
 
-from kubernetes.aio.client.configuration import Configuration
-from kubernetes.aio.config.kube_config import KubeConfigLoader
-
 from longwatch.kube.errors import ConfigError
 from longwatch.kube.kubeconfig import Context
 
@@ -19,7 +16,11 @@ class Provider:
                 f"{context.origin} uses auth-provider {provider.get('name')!r}, which is not supported: "
                 "switch to its exec plugin, such as gke-gcloud-auth-plugin or kubelogin"
             )
-        self._origin = context.origin
+        # Imported only for this rare case: it costs every process a tenth of its memory and start-up time.
+        from kubernetes.aio.client.configuration import Configuration
+        from kubernetes.aio.config.kube_config import KubeConfigLoader
+
+        self._origin, self._new_settings = context.origin, Configuration
         self._loader = KubeConfigLoader(
             {
                 "current-context": "only",
@@ -31,7 +32,7 @@ class Provider:
 
     async def token(self) -> str:
         """The id-token, renewed if it is about to expire. The kubeconfig is not rewritten."""
-        settings = Configuration()
+        settings = self._new_settings()
         try:
             async with asyncio.timeout(_TIMEOUT):
                 await self._loader.load_and_set(settings)
