@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from longwatch.kube import InvalidSelector, Json, Kind, Selector
@@ -60,6 +60,7 @@ class Tally:
     labelled: int = 0
     unlabelled: int = 0
     announced: bool = True
+    uid: str = ""
 
 
 @dataclass(frozen=True)
@@ -166,12 +167,14 @@ def tallies(before: Mapping[str, Tally] | None, counts: list[Count], changes: Ch
         nodes = count.selected, count.ignored
         labelled, unlabelled = changes.labelled.get(count.name, 0), changes.unlabelled.get(count.name, 0)
         last = Tally(*nodes) if before is None else before.get(count.name)
+        if last and last.uid not in ("", count.uid):
+            last = None  # Another Skyhook had this name.
         if last and nodes == (last.selected, last.ignored) and not labelled and not unlabelled:
-            after[count.name] = last
+            after[count.name] = replace(last, uid=count.uid)
             continue
         if last and not last.announced:
             labelled, unlabelled = labelled + last.labelled, unlabelled + last.unlabelled
-        after[count.name] = Tally(*nodes, labelled, unlabelled, announced=False)
+        after[count.name] = Tally(*nodes, labelled, unlabelled, announced=False, uid=count.uid)
     return after
 
 

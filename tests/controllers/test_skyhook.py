@@ -69,8 +69,9 @@ async def test_labels_counts_and_events_follow_nodes_and_skyhooks(kube, harness,
         {"restored": "selected"},
         "nodes: 1 selected, 0 ignored; labels: 0 set, 0 removed",
     )
+    uid = (await kube.get(SKYHOOK, "tuning"))["metadata"]["uid"]
     assert (await harness.settled(skyhook, "all"))["details"]["skyhooks"] == {
-        "tuning": {"selected": 1, "ignored": 0, "labelled": 0, "unlabelled": 0, "announced": True}
+        "tuning": {"selected": 1, "ignored": 0, "labelled": 0, "unlabelled": 0, "announced": True, "uid": uid}
     }
 
     await kube.delete(SKYHOOK, "tuning")

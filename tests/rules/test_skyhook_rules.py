@@ -109,17 +109,23 @@ def test_one_patch_settles_a_node_on_what_each_selector_says_alone(selectors, no
 def test_a_new_workflow_announces_changes_but_not_what_it_found_settled():
     counts = [Count("settled", "1", 3), Count("changed", "2", 3)]
     assert tallies(None, counts, Changes(labelled={"changed": 1})) == {
-        "settled": Tally(3),
-        "changed": Tally(3, labelled=1, announced=False),
+        "settled": Tally(3, uid="1"),
+        "changed": Tally(3, labelled=1, announced=False, uid="2"),
     }
 
 
 def test_a_new_skyhook_is_announced_even_if_it_selects_nothing():
-    assert tallies({}, [Count("s", "1")], Changes()) == {"s": Tally(announced=False)}
+    assert tallies({}, [Count("s", "1")], Changes()) == {"s": Tally(announced=False, uid="1")}
+
+
+def test_a_skyhook_that_took_anothers_name_inherits_nothing_of_its_tally():
+    before = {"s": Tally(3, labelled=3, announced=False, uid="old"), "t": Tally(3, uid="old")}
+    after = tallies(before, [Count("s", "new", 3), Count("t", "new", 3)], Changes())
+    assert after == dict.fromkeys("st", Tally(3, announced=False, uid="new"))
 
 
 def test_the_tallies_of_any_number_of_skyhooks_fit_in_the_details():
     many = matcher(**{f"{number:0253}": {} for number in range(2 * MOST_TALLIED)})
-    largest = asdict(Tally(99_999, 99_999, 99_999, 99_999, announced=False))
+    largest = asdict(Tally(99_999, 99_999, 99_999, 99_999, announced=False, uid="0" * 36))
     assert len(json.dumps({count.name: largest for count in many.counts([{}])})) < 60 * 1024
     assert len(many.patch({})) == 2 * MOST_TALLIED
