@@ -26,7 +26,6 @@ _SELECTORS = (
     {"matchExpressions": [{"key": "colour", "operator": "In", "values": ["red", "blue"]}]},
     {"matchExpressions": [{"key": "colour", "operator": "NotIn", "values": ["blue"]}]},
     {"matchExpressions": [{"key": "colour", "operator": "Exists"}]},
-    {"matchExpressions": [{"key": "colour", "operator": "DoesNotExist"}]},
 )
 _HOSTS, _EDGES = ("soak-1", "soak-2", "soak-3"), ("soak-edge-1", "soak-edge-2")
 _SETS, _CLUSTERS = ("prod", "lab"), ("east", "west", "north", "south")
@@ -41,7 +40,7 @@ class Users:
         self.replicas = {(self.namespaces[0], "web"): 1, (self.namespaces[0], "api"): 1, self.autoscaled: 1}
         self.ever_cordoned, self._note = set(), note
         self._edits = {
-            self.cordon: 4,
+            self.cordon: 3,
             self.rescale: 1,
             self.evict: 1,
             self.budget: 1,
@@ -73,9 +72,9 @@ class Users:
             await self.kube.create(DEPLOYMENT, manifest)
             await self.put(POD_DISRUPTION_BUDGET, namespace, name, self._budget(namespace, name))
         for edit in (self.skyhook, self.virtual_node, self.intent, self.cluster_set, self.binding):
-            for _ in range(3):
+            for _ in range(5):
                 await edit(rng)
-        for _ in range(6):
+        for _ in range(8):
             await self.endpoint(rng)
             await self.cluster(rng)
 
@@ -84,10 +83,16 @@ class Users:
         await edit(rng)
 
     async def cordon(self, rng):
-        """One host stays open, so that there is room for a surge."""
-        host, cordoned = rng.choice(_HOSTS[:-1]), rng.random() < 0.6
-        self.ever_cordoned |= {host} if cordoned else set()
-        await self.patch(NODE, None, host, {"spec": {"unschedulable": cordoned}})
+        """One host always stays open, so that there is room for a surge."""
+        await self.keep_cordoned(rng.sample(_HOSTS, rng.choice((0, 1, 2, 2))))
+
+    async def drain(self, rng):
+        await self.keep_cordoned(rng.sample(_HOSTS, 2))
+
+    async def keep_cordoned(self, hosts):
+        self.ever_cordoned.update(hosts)
+        for host in sorted(_HOSTS, key=hosts.__contains__):
+            await self.patch(NODE, None, host, {"spec": {"unschedulable": host in hosts}})
 
     async def rescale(self, rng):
         """Never to a count that a surge could have set, which nobody could tell from that surge."""
@@ -107,7 +112,7 @@ class Users:
         await self.shake(rng, POD_DISRUPTION_BUDGET, *key, self._budget(*key))
 
     async def opt(self, rng):
-        annotation = {f"{AZURE}/enable": rng.choice(("true", "true", "false"))}
+        annotation = {f"{AZURE}/enable": rng.choice(("true", "true", "true", "false"))}
         await self.patch(
             NAMESPACE, None, rng.choice(self.namespaces), {"metadata": {"annotations": annotation}}
         )
@@ -147,7 +152,7 @@ class Users:
         spec = {"nodeName": "soak-zoned", "containers": [{"name": "app", "image": "app"}]}
         spec["readinessGates"] = [{"conditionType": GATE}] * (number % 2)
         labels = {"endpoint": "yes", "colour": rng.choice(_COLOURS)}
-        status = pod_status(f"10.0.{number}.{rng.choice('1112')}", ready=rng.random() < 0.8)
+        status = pod_status(f"10.0.{number}.{rng.choice('1112')}", ready=rng.random() < 0.65)
         status["podIPs"].append({"$patch": "replace"})
         await self.shake(rng, POD, self.namespaces[0], f"endpoint-{number}", spec, labels, status)
 
@@ -168,7 +173,9 @@ class Users:
             "clusterClaims": [
                 {"name": name, "value": rng.choice(_COLOURS)} for name in "ab"[: rng.randrange(3)]
             ],
-            "conditions": rng.sample([available, condition("ManagedClusterJoined")], rng.randrange(3)),
+            "conditions": rng.sample(
+                [available, condition("ManagedClusterJoined")], rng.choice((0, 1, 2, 2))
+            ),
         }
         await self.shake(
             rng, CLUSTER, None, rng.choice(_CLUSTERS), {"hubAcceptsClient": True}, labels, status
@@ -180,7 +187,7 @@ class Users:
         await self.shake(rng, CLUSTER_SET, None, rng.choice(_SETS), {"clusterSelector": choice})
 
     async def binding(self, rng):
-        name, status = rng.choice(_SETS), {"conditions": [condition("Bound", str(rng.random() < 0.85))]}
+        name, status = rng.choice(_SETS), {"conditions": [condition("Bound", str(rng.random() < 0.9))]}
         await self.shake(rng, BINDING, rng.choice(self.namespaces), name, {"clusterSet": name}, status=status)
 
     async def meddle(self, rng):
@@ -192,7 +199,7 @@ class Users:
 
     async def shake(self, rng, kind, namespace, name, *parts, **named):
         """Create or change the object, delete it, or replace it under its name."""
-        action = rng.choices(("put", "remove", "replace"), (6, 1, 2))[0]
+        action = rng.choices(("put", "remove", "replace"), (9, 1, 3))[0]
         if action != "put":
             await self.remove(kind, namespace, name)
         if action != "remove":

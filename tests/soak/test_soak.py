@@ -64,7 +64,7 @@ class Soak:
             self.users.ever_cordoned,
         )
 
-    async def converges(self):
+    async def converges(self, seconds):
         """Nothing here wakes a key: only the watcher and the workflows' own timers can."""
         right_since = None
 
@@ -74,7 +74,7 @@ class Soak:
             wrong = departures(await self.snapshot())
             right_since = None if wrong else right_since or time.monotonic()
             assert not wrong, "\n".join(wrong)
-            return time.monotonic() - right_since > STEADY
+            return time.monotonic() - right_since >= seconds
 
         await eventually(steady, float(os.environ.get("SOAK_PATIENCE", 120)))
 
@@ -130,9 +130,13 @@ async def test_all_controllers_converge_after_random_edits_kills_and_cuts(seed, 
         await users.move_in(rng)
         for _ in range(ROUNDS):
             await play_round(rng, users, chaos)
+        await users.drain(rng)
         chaos.relent()
         soak.note("quiet")
-        await soak.converges()
+        await soak.converges(STEADY)
+        # The surges that survived all this must also end where they began.
+        await users.keep_cordoned([])
+        await soak.converges(0)
         assert not chaos.died_unaided()
     except Exception as error:
         error.add_note(

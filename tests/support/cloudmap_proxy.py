@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import botocore.session
-from aiohttp import ClientSession, web
+from aiohttp import ClientSession, TCPConnector, web
 
 _LISTS = {
     "ListNamespaces": "Namespaces",
@@ -92,7 +92,8 @@ class CloudMapProxy:
         self._names = defaultdict(set)
 
     async def __aenter__(self):
-        self._session = ClientSession()
+        # One call at a time: a list in moto fails if another of its threads writes meanwhile.
+        self._session = ClientSession(connector=TCPConnector(limit=1))
         app = web.Application()
         app.router.add_post("/", self._handle)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
