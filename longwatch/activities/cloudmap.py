@@ -42,7 +42,7 @@ async def plan_endpoints(ctx: Context, memory: Memory, thorough: bool) -> Plan |
         plan.memory = Memory()
     for reason, message in (survey.faults | _instance_faults(survey)).items():
         await ctx.fault(node, reason, message)
-    await report_failures(survey)
+    await report_failures(ctx, survey.failures + [site.error for site in survey.sites.values() if site.error])
     return plan
 
 
@@ -83,18 +83,18 @@ async def set_gates(ctx: Context, gates: list[Gate]) -> None:
     await ctx.each(gates, set_gate)
 
 
-async def report_failures(survey: Survey) -> None:
-    """Fail the pass for each operation that failed, without stopping its other work."""
+async def report_failures(ctx: Context, messages: list[str]) -> None:
+    """Fail the pass with each of these, without stopping its other work."""
 
     async def fail(message: str) -> None:
         raise CloudMapError(message)
 
-    await survey.ctx.each(survey.failures, fail)
+    await ctx.each(messages, fail)
 
 
 async def _plan_writes(survey: Survey, plan: Plan) -> None:
     node, home, sites, memory = survey.node, survey.home, survey.sites.values(), survey.memory
-    if home and not home.service:
+    if home and not home.service and not home.error:
         plan.create = await _creation(survey, home)
         if not plan.create:
             home.register = {}
@@ -106,10 +106,14 @@ async def _plan_writes(survey: Survey, plan: Plan) -> None:
     remaining = sum(len(survey.remaining(site)) for site in sites)
     plan.release = remaining < len(survey.registrations) or not (survey.current or remaining)
     plan.registered = len(survey.difference.in_place)
-    plan.blocked = bool(survey.difference.clashes or (home and not home.service and not plan.create))
+    no_service = home and not home.service and not plan.create
+    plan.blocked = bool(survey.difference.clashes or no_service or survey.health_unread)
+    plan.cleaning_up = any(each != survey.current for each in survey.registrations)
     plan.failed = bool(survey.failures)
     now = time.time()
-    memory.probes, plan.gates = probe_gates(survey.pods, survey.healthy, memory.probes, now, plan.gate_delay)
+    memory.probes, plan.gates = probe_gates(
+        survey.pods, survey.healthy, memory.probes, now, plan.gate_delay, survey.health_unread
+    )
     if memory.verify_health_at is not None and memory.verify_health_at <= now:
         memory.verify_health_at = None
 

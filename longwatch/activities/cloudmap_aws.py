@@ -4,10 +4,12 @@ import asyncio
 import logging
 import os
 import random
+import re
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -23,6 +25,7 @@ _BURST = 40
 _PATIENCE = 15.0
 _UNPACED = {"ListInstances", "ListOperations", "GetInstancesHealthStatus"}
 _THROTTLED = {"ThrottlingException", "Throttling", "RequestLimitExceeded", "TooManyRequestsException"}
+_SERVICE_ARN = re.compile(r"arn:.*:service/(srv-[a-z0-9]{1,60})")
 _HINTS = {
     "NoRegionError": "set --aws-region or AWS_REGION",
     "NoCredentialsError": "give the worker AWS credentials",
@@ -60,12 +63,16 @@ class CloudMap:
         return answer
 
     async def namespace(self, name: str) -> Json | None:
-        pages = await self._pages("ListNamespaces")
-        return next((found for page in pages for found in page["Namespaces"] if found["Name"] == name), None)
+        return await anext(self._named("Namespaces", name), None)
 
-    async def service(self, namespace_id: str, name: str) -> Service | None:
-        pages = await self._pages("ListServices", Filters=[_filter("NAMESPACE_ID", namespace_id)])
-        for summary in (found for page in pages for found in page["Services"] if found["Name"] == name):
+    async def service(self, namespace_id: str, name: str, likely_arn: str = "") -> Service | None:
+        """`likely_arn` saves the search if it is right, and does no harm if it is wrong."""
+        if likely := _SERVICE_ARN.fullmatch(likely_arn):
+            with suppress(CloudMapError):
+                found = (await self._read("GetService", Id=likely[1]))["Service"]
+                if (found["Name"], found.get("NamespaceId")) == (name, namespace_id):
+                    return service_from(found)
+        async for summary in self._named("Services", name, Filters=[_filter("NAMESPACE_ID", namespace_id)]):
             # A summary names neither the creator nor the namespace, and moto ignores the filter.
             found = (await self._read("GetService", Id=summary["Id"]))["Service"]
             if found.get("NamespaceId", namespace_id) == namespace_id:
@@ -76,13 +83,14 @@ class CloudMap:
         pages = await self._pages("ListInstances", ServiceId=service.id)
         return {found["Id"]: found.get("Attributes", {}) for page in pages for found in page["Instances"]}
 
-    async def health(self, service: Service) -> dict[str, str]:
+    async def health(self, service: Service) -> dict[str, str] | None:
+        """None if Cloud Map cannot tell yet."""
         try:
             pages = await self._pages("GetInstancesHealthStatus", ServiceId=service.id)
         except CloudMapError as error:
             if error.code != "InstanceNotFound":  # A new instance has no health for a moment.
                 raise
-            return {}
+            return None
         return {address: status for page in pages for address, status in page.get("Status", {}).items()}
 
     async def unfinished_operations(self, service: Service) -> list[str]:
@@ -101,10 +109,18 @@ class CloudMap:
         return found
 
     async def _pages(self, action: str, **parameters: Any) -> list[Json]:
-        pages = [await self._read(action, MaxResults=100, **parameters)]
-        while token := pages[-1].get("NextToken"):
-            pages.append(await self._read(action, MaxResults=100, NextToken=token, **parameters))
-        return pages
+        return [page async for page in self._each_page(action, **parameters)]
+
+    async def _named(self, things: str, name: str, **parameters: Any) -> AsyncIterator[Json]:
+        async for page in self._each_page(f"List{things}", **parameters):
+            for found in page[things]:
+                if found["Name"] == name:
+                    yield found
+
+    async def _each_page(self, action: str, **parameters: Any) -> AsyncIterator[Json]:
+        yield (page := await self._read(action, MaxResults=100, **parameters))
+        while token := page.get("NextToken"):
+            yield (page := await self._read(action, MaxResults=100, NextToken=token, **parameters))
 
     async def _read(self, action: str, **parameters: Any) -> Json:
         answer: Json = await self._retried(action, partial(self._send, action, parameters))

@@ -31,6 +31,7 @@ from longwatch.rules.cloudmap_progress import (
 )
 
 _INQUIRIES = 10
+_NODES_BY_NAME = 5
 
 
 class _Labelled(Model):
@@ -54,6 +55,8 @@ class Site:
     register: dict[str, Attributes] = field(default_factory=dict)
     deregister: list[str] = field(default_factory=list)
     report: dict[str, bool] = field(default_factory=dict)
+    # Why it could not be read. Nothing is then written to it, and its record stays.
+    error: str = ""
 
     @property
     def place(self) -> str:
@@ -71,6 +74,7 @@ class Survey:
         self.pods: dict[str, Pod] = {}
         self.difference = Difference()
         self.healthy: set[str] = set()
+        self.health_unread: set[str] = set()
         self.faults: dict[str, str] = {}
         self.failures: list[str] = []
         # False if the VirtualNode says something that cannot be followed, so that nothing may change.
@@ -108,7 +112,7 @@ class Survey:
             each
             for each in site.registrations
             if each in self.registrations
-            and (each == self.current or busy or owned(site.instances, self.node, [each]))
+            and (each == self.current or site.error or busy or owned(site.instances, self.node, [each]))
         ]
 
     async def _read_names(self) -> list[Registration]:
@@ -156,10 +160,22 @@ class Survey:
         names = [each for each in recorded if each != self.current] + ([self.current] if self.current else [])
         for each in names:
             self.sites.setdefault(each.place, Site([])).registrations.append(each)
-        operations = []
-        for site in self.sites.values():
-            operations += await self._read_site(site)
-        memory.services = {place: site.service for place, site in self.sites.items() if site.service}
+        operations, unread = [], {}
+        for place, site in self.sites.items():
+            try:
+                operations += await self._read_site(site)
+            except CloudMapError as error:
+                self.sites[place] = Site(site.registrations, error=f"could not read {place}: {error}")
+                if place in memory.services:
+                    unread[place] = memory.services[place]
+        if self.home and self.home.error:
+            self.health_unread = set(self.pods)
+        memory.services = {place: site.service for place, site in self.sites.items() if site.service} | unread
+        memory.unread = [service.id for service in unread.values()]
+        # These must leave room for the other services' operations. A later read finds the rest again.
+        operations += [op for op in memory.operations if op.service_id in memory.unread][
+            : MOST_OPERATIONS // 2
+        ]
         memory.operations, memory.in_doubt = operations[:MOST_OPERATIONS], len(operations) > MOST_OPERATIONS
         # Without its namespace nothing can be registered, so there is nothing to hold a finalizer for.
         homeless = self.home and not self.home.service and not self.home.namespace
@@ -168,14 +184,14 @@ class Survey:
     async def _read_site(self, site: Site) -> list[Operation]:
         if known := self.memory.services.get(site.place):
             try:
-                return await self._read_service(site, known, self.memory.in_doubt)
+                in_doubt = self.memory.in_doubt or known.id in self.memory.unread
+                return await self._read_service(site, known, in_doubt)
             except CloudMapError as error:
                 if error.code != "ServiceNotFound":
                     raise
-        site.namespace = await self.aws.namespace(site.registrations[-1].namespace)
-        found = site.namespace and await self.aws.service(
-            site.namespace["Id"], site.registrations[-1].service
-        )
+        names, arn = site.registrations[-1], self.node.metadata.annotations.get(SERVICE_ARN, "")
+        site.namespace = await self.aws.namespace(names.namespace)
+        found = site.namespace and await self.aws.service(site.namespace["Id"], names.service, arn)
         return await self._read_service(site, found, in_doubt=True) if found else []
 
     async def _read_service(self, site: Site, service: Service, in_doubt: bool) -> list[Operation]:
@@ -207,9 +223,14 @@ class Survey:
         service = home.service or Service("")
         compared = (self.node, home.registrations, service, home.instances, self.pods)
         found = difference(*compared, {})
-        if found.register or (thorough and found.in_place):
-            nodes = await self.ctx.kube.list(NODE, model=_Node, metadata_only=True)
-            found = difference(*compared, {n.metadata.name: topology(n.metadata.labels) for n in nodes})
+        doubtful = set(found.register)
+        if thorough:
+            # The cache only points out instances to look at. What is written comes from the read below.
+            doubtful.update(
+                difference(*compared, await self._locations(found.in_place, cached=True)).register
+            )
+        if doubtful := doubtful - {op.address for op in self.memory.pending(service)}:
+            found = difference(*compared, await self._locations(doubtful))
         self.difference, home.register, home.deregister = found, found.register, found.deregister
         ours = owned(home.instances, self.node, home.registrations).keys() & self.pods.keys()
         # An instance that is only being updated goes on serving, so its gate's clock goes on too.
@@ -218,9 +239,24 @@ class Survey:
         self.memory.reports = {a: r for a, r in reports.items() if time.time() - r.since < HEALTH_LAG}
         if service.custom_health and ours:
             statuses = await self.aws.health(service)
-            self.healthy = {address for address in self.healthy if statuses.get(address) == "HEALTHY"}
+            if statuses is None:
+                self.health_unread, self.healthy = self.healthy, set()
+            else:
+                self.healthy = {address for address in self.healthy if statuses.get(address) == "HEALTHY"}
             registered = {address: self.pods[address] for address in ours}
             home.report = health_to_report(registered, statuses, self.memory.reports)
+
+    async def _locations(self, addresses: Iterable[str], *, cached: bool = False) -> dict[str, Attributes]:
+        """The region and zone of these pods' nodes. A list by name costs the API server one object."""
+        names = sorted({self.pods[address].spec.node_name for address in addresses} - {""})
+        queries = [{"metadata.name": name} for name in names] if len(names) <= _NODES_BY_NAME else [{}]
+        return {
+            node.metadata.name: topology(node.metadata.labels)
+            for fields in queries
+            for node in await self.ctx.kube.list(
+                NODE, model=_Node, fields=fields or None, metadata_only=True, cached=cached
+            )
+        }
 
     def _hold_back(self) -> None:
         """Empty old services only as the new one fills, and start no second operation on an instance."""

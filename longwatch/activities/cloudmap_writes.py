@@ -52,7 +52,7 @@ async def sync_instances(ctx: Context, job: Job) -> Progress:
         # The service has appeared since the plan, so the VirtualNode may not have its name on record yet.
         survey.home.register = {}
         survey.memory.in_doubt |= bool(survey.home.service)
-    await report_failures(survey)
+    await report_failures(ctx, survey.failures)
     reports: list[_Write] = []
     changes: list[_Write] = []
     for site in survey.sites.values():
@@ -75,7 +75,8 @@ async def sync_instances(ctx: Context, job: Job) -> Progress:
     survey.memory.reports = dict(list(survey.memory.reports.items())[-MOST_REPORTS:])
     return Progress(
         survey.memory,
-        unfinished=bool(put_off) or len(chosen) < len(reports + changes),
+        # With nothing chosen this look disagrees with the plan's, and either may be the one that is behind.
+        unfinished=not chosen or bool(put_off) or len(chosen) < len(reports + changes),
         failed=bool(survey.failures) or len(done) < len(chosen),
     )
 

@@ -1,18 +1,22 @@
 """What the cloudmap controller carries from pass to pass, and when it must look again."""
 
 import hashlib
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+
+from pydantic import TypeAdapter
 
 from longwatch.kube import Json
 from longwatch.rules.cloudmap import GATE, Claim, Pod, Registration
 from longwatch.rules.cloudmap_instances import Attributes, Service, comparable, health_of
 
-# Together these keep a Memory within the 64 KiB of a workflow's details.
+# With ids and names of the usual length, these keep a whole Memory within a workflow's details.
 MOST_OPERATIONS, MOST_PROBES, MOST_REPORTS = 100, 250, 100
 # How long, in seconds, Cloud Map's reads may trail a finished operation, and a reported health.
 LIST_LAG, HEALTH_LAG = 15.0, 60.0
 _LONGEST_WAIT = 300.0
+_LARGEST_DETAILS = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,26 @@ class Memory:
     reports: dict[str, Health] = field(default_factory=dict)
     verify_health_at: float | None = None
     troubled_since: float | None = None
+    # The ids of services that could not be read. Their operations are in doubt, and not polled for.
+    unread: list[str] = field(default_factory=list)
 
     def pending(self, service: Service) -> list[Operation]:
         return [operation for operation in self.operations if operation.service_id == service.id]
+
+
+MEMORY = TypeAdapter(Memory)
+
+
+def details_of(memory: Memory) -> Json:
+    """As much of the memory as fits in a workflow's details. What is cheapest to lose goes first."""
+    details: Json = MEMORY.dump_python(memory, mode="json", exclude_defaults=True)
+    for part in ("reports", "operations", "probes", "services", "unread"):
+        while (entries := details.get(part)) and len(json.dumps(details)) > _LARGEST_DETAILS:
+            kept = len(entries) * 9 // 10
+            details[part] = entries[:kept] if isinstance(entries, list) else dict([*entries.items()][:kept])
+            if part == "operations":
+                details["in_doubt"] = True
+    return details
 
 
 @dataclass(frozen=True)
@@ -78,6 +99,8 @@ class Plan:
     registered: int = 0
     # Something outside the cluster must change, and no event will tell of it.
     blocked: bool = False
+    # Names other than the current ones are still on record.
+    cleaning_up: bool = False
     failed: bool = False
     poll_interval: float = 0
     gate_delay: float = 0
@@ -109,22 +132,33 @@ def digest(stored: Attributes | None) -> str:
 
 
 def health_to_report(
-    pods: Mapping[str, Pod], statuses: Mapping[str, str], reports: Mapping[str, Health]
+    pods: Mapping[str, Pod], statuses: Mapping[str, str] | None, reports: Mapping[str, Health]
 ) -> dict[str, bool]:
-    """Where custom health is wrong. A recent report outranks the status that was read, which trails it."""
+    """Where custom health is wrong. A recent report outranks the status that was read, which trails it.
+
+    With the statuses unread, only what takes traffic off a pod is sent on the chance that it is needed.
+    """
 
     def is_right(address: str, pod: Pod) -> bool:
         if address in reports:
             return reports[address].healthy == pod.ready
-        return statuses.get(address) == health_of(pod)
+        return pod.ready if statuses is None else statuses.get(address) == health_of(pod)
 
     return {address: pod.ready for address, pod in pods.items() if not is_right(address, pod)}
 
 
 def probe_gates(
-    pods: Mapping[str, Pod], healthy: Collection[str], before: Mapping[str, Health], now: float, delay: float
+    pods: Mapping[str, Pod],
+    healthy: Collection[str],
+    before: Mapping[str, Health],
+    now: float,
+    delay: float,
+    unread: Collection[str] = (),
 ) -> tuple[dict[str, Health], list[Gate]]:
-    """Each waiting pod's own clock, and the conditions to write for results that have held for `delay`."""
+    """Each waiting pod's own clock, and the conditions to write for results that have held for `delay`.
+
+    At an address whose health is `unread`, the clock runs on and nothing is written.
+    """
     waiting = [
         pod
         for pod in pods.values()
@@ -136,6 +170,10 @@ def probe_gates(
     for pod in waiting[:MOST_PROBES]:
         metadata, result = pod.metadata, pod.status.address in healthy
         last = before.get(metadata.uid)
+        if pod.status.address in unread:
+            if last:
+                probes[metadata.uid] = last
+            continue
         probes[metadata.uid] = probe = last if last and last.healthy == result else Health(result, now)
         if now - probe.since >= delay and pod.condition(GATE) != str(result):
             gates.append(Gate(metadata.name, metadata.uid, metadata.resource_version, result))
@@ -151,12 +189,14 @@ def next_look(plan: Plan, progress: Progress, now: float) -> float | None:
 
     delays = []
     failed = plan.failed or progress.failed
-    if failed or plan.blocked:
+    # Cloud Map's lists can disagree within a pass, so a clean-up never ends without a timer.
+    if failed or plan.blocked or plan.cleaning_up:
         memory.troubled_since = now if memory.troubled_since is None else memory.troubled_since
         delays.append(backed_off(memory.troubled_since))
     elif not memory.operations:
         memory.troubled_since = None
-    if not failed and (memory.operations or memory.in_doubt or progress.unfinished):
+    pending = any(operation.service_id not in memory.unread for operation in memory.operations)
+    if not failed and (pending or memory.in_doubt or progress.unfinished or plan.release):
         delays.append(poll)
     for probe in memory.probes.values():
         steady_at = probe.since + plan.gate_delay

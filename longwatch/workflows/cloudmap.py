@@ -3,15 +3,21 @@
 from dataclasses import replace
 from datetime import timedelta
 
-from pydantic import TypeAdapter
 from temporalio import workflow
 
 from longwatch import Again, Done, Gone, KeyWorkflow, Outcome, StepFailed
 from longwatch.activities.cloudmap import annotate_service, plan_endpoints, record_names, set_gates
 from longwatch.activities.cloudmap_writes import create_service, release_services, sync_instances
-from longwatch.rules.cloudmap_progress import HEALTH_LAG, Job, Memory, Plan, Progress, next_look
-
-_MEMORY = TypeAdapter(Memory)
+from longwatch.rules.cloudmap_progress import (
+    HEALTH_LAG,
+    MEMORY,
+    Job,
+    Memory,
+    Plan,
+    Progress,
+    details_of,
+    next_look,
+)
 
 
 @workflow.defn(name="longwatch.cloudmap", sandboxed=False)
@@ -19,8 +25,8 @@ class CloudMapWorkflow(KeyWorkflow):
     """A pass never waits for Cloud Map. It notes what is pending and asks for another, on a durable timer."""
 
     async def reconcile(self) -> Outcome:
-        thorough = not self.causes <= {"event", "timer"}
-        memory = _MEMORY.validate_python(self.details)
+        thorough = bool(self.causes & {"resync", "manual"})
+        memory = MEMORY.validate_python(self.details)
         plan = await self.read(
             plan_endpoints, memory, thorough, slow=True, summary="Compare the pods with Cloud Map"
         )
@@ -81,4 +87,4 @@ class CloudMapWorkflow(KeyWorkflow):
 
     def _remember(self, memory: Memory) -> None:
         self.details.clear()
-        self.details.update(_MEMORY.dump_python(memory, mode="json", exclude_defaults=True))
+        self.details.update(details_of(memory))

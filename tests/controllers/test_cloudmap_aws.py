@@ -124,7 +124,8 @@ async def test_an_instance_whose_pod_recovers_after_the_plan_is_not_deregistered
 
     # The plan reads Cloud Map after the pods.
     world.aws.before["ListInstances"] = recover
-    assert (await world.run())["outcome"] == "done"
+    assert (await world.run())["outcome"] == "again"
+    await world.at_rest()
     assert not world.aws.sent("DeregisterInstance")
 
 

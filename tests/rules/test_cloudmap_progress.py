@@ -1,7 +1,6 @@
 import json
 
 import pytest
-from pydantic import TypeAdapter
 
 from longwatch.rules import cloudmap_progress as rules
 from longwatch.rules.cloudmap import GATE
@@ -35,6 +34,15 @@ def test_a_gate_is_written_once_its_own_result_has_held_for_the_delay():
     assert probe(with_gate("False"), False, unhealthy, 99) == (unhealthy, [])
 
 
+def test_unread_health_keeps_the_clocks_writes_no_gate_and_is_sent_only_for_unready_pods():
+    pods, before = {ADDRESS: pod(gated=True)}, {"web-1": Health(True, 0)}
+    assert rules.probe_gates(pods, [], before, 99, 20, [ADDRESS]) == (before, [])
+    assert rules.probe_gates(pods, [], {}, 99, 20, [ADDRESS]) == ({}, [])
+    assert rules.health_to_report(pods, None, {}) == {}
+    assert rules.health_to_report(pods, None, {ADDRESS: Health(False, 0)}) == {ADDRESS: True}
+    assert rules.health_to_report({ADDRESS: pod(ready=False)}, None, {}) == {ADDRESS: False}
+
+
 def test_gates_that_stay_shut_leave_room_for_a_healthy_pod():
     pods = {str(n): pod(str(n), name=str(n), gated=True) for n in range(rules.MOST_PROBES + 1)}
     before, _ = rules.probe_gates(pods, [], {}, 0, 20)
@@ -66,6 +74,11 @@ def test_an_older_listing_does_not_count_as_an_operations_result():
         (Memory(operations=[Operation("op", "srv")]), {}, 3),
         (Memory(in_doubt=True), {}, 3),
         (Memory(), {"blocked": True}, 3),
+        (Memory(), {"release": True}, 3),
+        (Memory(), {"cleaning_up": True}, 3),
+        (Memory(troubled_since=960), {"cleaning_up": True}, 40),
+        (Memory(troubled_since=0, operations=[Operation("op", "srv")]), {"cleaning_up": True}, 3),
+        (Memory(operations=[Operation("op", "srv")], unread=["srv"]), {}, None),
         (Memory(troubled_since=960), {"blocked": True}, 40),
         (Memory(troubled_since=0), {"blocked": True}, 300),
         (Memory(troubled_since=0, operations=[Operation("op", "srv")]), {"blocked": True}, 3),
@@ -81,14 +94,20 @@ def test_pending_work_is_polled_and_lasting_trouble_backs_off(memory, trouble, d
     assert rules.next_look(plan, Progress(memory), 1000) == delay
 
 
-def test_the_fullest_memory_fits_a_workflows_details():
+@pytest.mark.parametrize(("id_length", "services"), [(64, 3), (255, 3), (255, 200)])
+def test_the_fullest_memory_fits_a_workflows_details_and_dropped_operations_are_in_doubt(id_length, services):
     now, address = 1798186054.1234567, "2001:0db8:85a3:0000:0000:abcd:0001:{:04}".format
     memory = Memory(
         services={
-            f"{n}{'s' * 127} in {'n' * 1024}": Service("s" * 64, "a" * 255, "c" * 64) for n in range(3)
+            f"{n}{'s' * 127} in {'n' * 1024}": Service("s" * 64, "a" * 255, "c" * 64) for n in range(services)
         },
-        operations=[Operation("o" * 64, "s" * 24, address(0), "d" * 12, True, now)] * rules.MOST_OPERATIONS,
+        operations=[Operation("o" * id_length, "s" * 24, address(0), "d" * 12, True, now)]
+        * rules.MOST_OPERATIONS,
         probes={f"{n:036}": Health(False, now) for n in range(rules.MOST_PROBES)},
         reports={address(n): Health(False, now) for n in range(rules.MOST_REPORTS)},
     )
-    assert len(json.dumps(TypeAdapter(Memory).dump_python(memory, mode="json"))) < 64 * 1024
+    details = rules.details_of(memory)
+    assert len(json.dumps(details)) <= 64 * 1024
+    kept = rules.MEMORY.validate_python(details)
+    assert (kept == memory, kept.in_doubt) == (id_length == 64, id_length == 255)
+    assert (kept.probes == memory.probes) is (services == 3)
