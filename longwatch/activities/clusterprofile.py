@@ -1,6 +1,8 @@
 """The clusterprofile controller's reads and writes."""
 
 import asyncio
+from collections.abc import Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from longwatch import Context
@@ -18,20 +20,23 @@ from longwatch.rules.clusterprofile import (
 )
 
 
-async def plan_profiles(ctx: Context) -> ProfilePlan:
+async def plan_profiles(ctx: Context, try_cache: bool = False) -> ProfilePlan:
     if not await _is_active(ctx):
         return ProfilePlan(gone="the namespace is missing or terminating")
     bindings = await ctx.kube.list(BINDING, ctx.key)
-    (selection, clusters), listed = await asyncio.gather(
-        _select(ctx, bindings), ctx.kube.list(PROFILE, ctx.key)
-    )
-    if not bindings and not any(map(rules.is_ours, listed)):
+    if try_cache and rules.bound_sets(bindings):
+        selection, profiles, tasks = await _compare(ctx, bindings, cached=True)
+        plan = rules.provisional_plan(len(selection.wanted), tasks)
+        if plan and not any(_faults(selection, profiles)):
+            return plan
+    selection, profiles, tasks = await _compare(ctx, bindings)
+    if not bindings and not any(map(rules.is_ours, profiles.values())):
         return ProfilePlan(gone="the namespace has no binding and no profile of ours")
-    profiles = rules.by_name(listed)
-    await _report_faults(ctx, selection, profiles)
-    tasks = rules.tasks(selection, rules.by_name(clusters), profiles, datetime.now(UTC))
+    faults = list(_faults(selection, profiles))
+    for fault in faults:
+        await ctx.fault(*fault)
     batch = ctx.batch("profiles", tasks, key=rules.turn, limit=rules.batch_limit(tasks))
-    return rules.plan_of(len(selection.wanted), batch)
+    return replace(rules.plan_of(len(selection.wanted), batch), faulty=bool(faults))
 
 
 async def create_profiles(ctx: Context, profiles: list[NewProfile]) -> None:
@@ -82,8 +87,18 @@ async def _is_active(ctx: Context) -> bool:
     return namespace is not None and not rules.is_terminating(namespace)
 
 
+async def _compare(
+    ctx: Context, bindings: list[Json], *, cached: bool = False
+) -> tuple[Selection, dict[str, Json], list[rules.Task]]:
+    (selection, clusters), listed = await asyncio.gather(
+        _select(ctx, bindings, cached=cached), ctx.kube.list(PROFILE, ctx.key, cached=cached)
+    )
+    profiles = rules.by_name(listed)
+    return selection, profiles, rules.tasks(selection, rules.by_name(clusters), profiles, datetime.now(UTC))
+
+
 async def _select(
-    ctx: Context, bindings: list[Json], *, metadata_only: bool = False
+    ctx: Context, bindings: list[Json], *, metadata_only: bool = False, cached: bool = False
 ) -> tuple[Selection, list[Json]]:
     """What the bindings select, and the clusters that were read to find out."""
     bound = rules.bound_sets(bindings)
@@ -91,17 +106,17 @@ async def _select(
         return Selection({}, []), []
     sets = await ctx.kube.list(CLUSTER_SET)
     labels = rules.server_side_filter(bound, sets)
-    clusters = await ctx.kube.list(CLUSTER, labels=labels, metadata_only=metadata_only)
+    clusters = await ctx.kube.list(CLUSTER, labels=labels, metadata_only=metadata_only, cached=cached)
     return rules.select(bound, sets, clusters), clusters
 
 
-async def _report_faults(ctx: Context, selection: Selection, profiles: dict[str, Json]) -> None:
+def _faults(selection: Selection, profiles: dict[str, Json]) -> Iterator[tuple[Json, str, str]]:
     for cluster_set, error in selection.broken:
-        await ctx.fault(cluster_set, "InvalidSelector", f"{error}; no profile is deleted where it is bound")
+        yield cluster_set, "InvalidSelector", f"{error}; no profile is deleted where it is bound"
     for name, cluster in selection.wanted.items():
         if name in profiles and not rules.is_ours(profiles[name]):
             message = "another manager's profile holds this name, so the cluster of that name gets none here"
-            await ctx.fault(profiles[name], "NameTaken", message)
+            yield profiles[name], "NameTaken", message
         elif rules.has_incomplete_claim(cluster):
             message = "a claim without a name or a value is left out of the cluster's profiles"
-            await ctx.fault(cluster, "IncompleteClaim", message)
+            yield cluster, "IncompleteClaim", message

@@ -1,7 +1,7 @@
 """Which ClusterProfiles a namespace should hold, and what each should say."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
 
@@ -48,6 +48,9 @@ class ProfilePlan:
     create: list[NewProfile] = field(default_factory=list)
     delete: list[OldProfile] = field(default_factory=list)
     update: list[str] = field(default_factory=list)
+    faulty: bool = False
+    # Made from the API server's cache, so it holds only updates and a consistent pass must follow.
+    provisional: bool = False
 
 
 Task = NewProfile | OldProfile | str
@@ -153,6 +156,14 @@ def plan_of(wanted: int, batch: list[Task]) -> ProfilePlan:
         create=[task for task in batch if isinstance(task, NewProfile)],
         delete=[task for task in batch if isinstance(task, OldProfile)],
         update=[task for task in batch if isinstance(task, str)],
+    )
+
+
+def provisional_plan(wanted: int, found: list[Task]) -> ProfilePlan | None:
+    """What cached lists may be acted on for: one batch of nothing but updates."""
+    plan = plan_of(wanted, found)
+    return (
+        replace(plan, provisional=True) if 0 < len(plan.update) == len(found) <= batch_limit(found) else None
     )
 
 

@@ -1,8 +1,10 @@
 """The order of the clusterprofile controller's steps."""
 
+from datetime import timedelta
+
 from temporalio import workflow
 
-from longwatch import Done, Gone, KeyWorkflow, Outcome
+from longwatch import Again, Done, Gone, KeyWorkflow, Outcome
 from longwatch.activities.clusterprofile import (
     create_profiles,
     delete_profiles,
@@ -12,12 +14,19 @@ from longwatch.activities.clusterprofile import (
 
 # More writes than this take seconds, which is too long to hold a workflow task.
 _MANY = 200
+_CONFIRM_AFTER = timedelta(milliseconds=500)
 
 
 @workflow.defn(name="longwatch.clusterprofile", sandboxed=False)
 class ClusterProfileWorkflow(KeyWorkflow):
     async def reconcile(self) -> Outcome:
-        plan = await self.read(plan_profiles, summary="Compare the bound sets' clusters with the profiles")
+        # A cache that is behind could miss a fault that has been reported, which would then flap.
+        try_cache = self.causes == {"event"} and not self.details.get("faulty")
+        summary = "Compare the bound sets' clusters with the profiles"
+        plan = await self.read(plan_profiles, try_cache, summary=summary)
+        self.details.clear()
+        if plan.faulty:
+            self.details["faulty"] = True
         if plan.gone:
             return Gone(plan.gone)
         if count := len(plan.create):
@@ -29,4 +38,5 @@ class ClusterProfileWorkflow(KeyWorkflow):
         if count := len(plan.update):
             summary = f"Copy status and labels to ClusterProfiles ({count})"
             await self.write(update_profiles, plan.update, rereads=True, slow=count > _MANY, summary=summary)
-        return Done(f"clusters selected: {plan.wanted}")
+        message = f"clusters selected: {plan.wanted}"
+        return Again(_CONFIRM_AFTER, message) if plan.provisional else Done(message)

@@ -4,7 +4,8 @@ import pytest
 
 from longwatch.rules import clusterprofile as rules
 from longwatch.rules.clusterprofile import CLUSTER, MEMBER_LABEL, PROFILE
-from tests.support.clusterprofile import clusterprofile, holds, hub, profile_when  # noqa: F401
+from longwatch.testing import eventually
+from tests.support.clusterprofile import clusterprofile, holds, hub, profile_when, quiet  # noqa: F401
 from tests.support.hub import HEALTHY, PROD, cluster, condition, profile
 
 # ruff: noqa: F811
@@ -51,6 +52,38 @@ async def test_a_settled_pass_is_five_reads_and_a_status_change_is_one_write(api
     [write] = api.writes
     assert (write.name, write.json["status"]) == ("c7", {"version": {"kubernetes": "v1.31.0"}})
     assert [read.query.get("fieldSelector") for read in api.reads[5:]] == ["metadata.name=c7"] * 2
+
+
+async def test_an_event_is_served_from_the_cache_only_for_updates_and_only_without_faults(
+    api, harness, hub, namespace
+):
+    async def lists_around_the_write(change):
+        """Whether each list of the set's clusters was cached, before the write and after it."""
+        await quiet(harness, namespace)
+        api.requests.clear()
+        await change
+        await eventually(lambda: api.writes)
+        await quiet(harness, namespace)
+        at = api.requests.index(api.writes[0])
+        return [
+            [r.query.get("resourceVersion") == "0" for r in part if "labelSelector" in r.query]
+            for part in (api.requests[:at], api.requests[at:])
+        ]
+
+    def upgrade(version):
+        return hub.set_status(CLUSTER, "a", {"version": {"kubernetes": version}})
+
+    await hub.bind_prod("a", status=HEALTHY)
+    await harness.start(clusterprofile, kubeconfig=api.kubeconfig, namespaces=[namespace])
+    await profile_when(hub, "a", bool)
+    before, after = await lists_around_the_write(upgrade("v2"))
+    assert (before, after[-1]) == ([True], False)
+    assert (await lists_around_the_write(hub.add(CLUSTER, cluster("b", PROD))))[0] == [True, False]
+
+    await lists_around_the_write(hub.set_status(CLUSTER, "b", {"clusterClaims": [{"name": "no-value"}]}))
+    before, after = await lists_around_the_write(upgrade("v3"))
+    assert set(before + after) == {False}
+    assert (await harness.status(clusterprofile, namespace))["state"] == "stalled"
 
 
 @pytest.mark.parametrize("resource", ["managedclustersetbindings", "managedclustersets", "managedclusters"])

@@ -187,3 +187,9 @@ def test_one_plan_settles_a_namespace_whatever_it_held_before(history, taken):
             copied = profiles[name].get("status", {}).get("properties")
             assert copied == clusters[name]["status"].get("clusterClaims")
         assert rules.tasks(selection, clusters, profiles, NOW) == []
+
+
+def test_cached_lists_are_acted_on_only_for_one_batch_of_updates():
+    assert rules.provisional_plan(2, ["a"]) == rules.ProfilePlan(wanted=2, update=["a"], provisional=True)
+    for found in ([], ["a", rules.NewProfile("b", "")], ["a", rules.OldProfile("b", "uid")], ["a"] * 2501):
+        assert rules.provisional_plan(2, found) is None
