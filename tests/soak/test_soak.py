@@ -2,6 +2,7 @@
 
 SOAK_SEEDS chooses the seeds, as in `7`, `1-20` or `3,40-45`. A seed fixes the edits and the faults, but not
 how they interleave with the controllers, so a failure may take a few repeats to show again.
+SOAK_PATIENCE is how many seconds the controllers get to converge, 120 by default.
 """
 
 import asyncio

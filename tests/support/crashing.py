@@ -15,7 +15,9 @@ from tests.support.mortal_workers import cut_off
 from tests.support.tripwire import OWNER, Tripwire, View, WiredView, comparable
 
 # A killed worker costs a 10 s timeout, and its successors start side by side on a busy machine.
-_PATIENCE = 90
+_PATIENCE = 150
+# More processes than this, starting at once, starve each other on two cores.
+_SIDE_BY_SIDE = 4
 
 
 class Life:
@@ -67,9 +69,9 @@ class Life:
             return found
 
         async def resting():
-            await reached()
             assert not self.wire.fatal, "the write never came"
             assert not self.wire.tripped, "no worker has taken over"
+            await reached()
             status = await self.harness.status(self.controller, self.key)
             assert status
             assert status["state"] in (("gone",) if gone else ("idle", "stalled")), status
@@ -107,9 +109,15 @@ class Bench:
         """
         undisturbed = await self._live(kind, cut_off)
         rounds = list(zip_longest(*(dict.fromkeys(stage.writes) for stage in undisturbed)))
+        room = asyncio.Semaphore(len(rounds) if worker is cut_off else _SIDE_BY_SIDE)
+
+        async def disturbed(fatal):
+            async with room:
+                await self._live(kind, worker, undisturbed, fatal)
+
         async with asyncio.TaskGroup() as runs:
             for fatal in rounds:
-                runs.create_task(self._live(kind, worker, undisturbed, fatal))
+                runs.create_task(disturbed(fatal))
         return [write for fatal in rounds for write in fatal if write]
 
     @asynccontextmanager
