@@ -16,7 +16,7 @@ from longwatch.durations import format_duration
 from longwatch.kube import SECRET, Json, Kube
 from longwatch.kube.writes import Write
 from longwatch.signals import workflow_class
-from longwatch.wire import Cause, Fault, KeyState, Start, StepRequest, StepResult
+from longwatch.wire import Cause, Fault, KeyState, Progress, Start, StepRequest, StepResult
 from longwatch.workflows.passes import Dispatch, Pass
 
 HIDDEN = "(hidden)"
@@ -62,7 +62,7 @@ async def dry_run(controller: Controller, key: str, kube: Kube) -> DryRun:
     """Run the first pass of a fresh workflow. It only reads, and its result holds no Secret data."""
     engine = _DryEngine(controller, kube)
     start = Start(key, window=controller.window.total_seconds(), wait_first=controller.wait_first)
-    current = Pass(engine, start, KeyState(), [Cause("manual", "longwatch plan")])
+    current = Pass(engine, start, KeyState(), Progress([Cause("manual", "longwatch plan")]))
     instance = workflow_class(controller)()
     try:
         with _as_a_fresh_workflow():
@@ -95,6 +95,9 @@ class _DryEngine:
             raise _Endless("the pass keeps waiting, probably for the effect of a write that was not sent")
         self._waited += duration
         self.skipped.append(Skipped("wait", f"{format_duration(duration)}: {summary}"))
+
+    def is_overgrown(self) -> bool:
+        return False
 
     def now(self) -> datetime:
         return datetime.now(UTC) + self._waited

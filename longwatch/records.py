@@ -58,3 +58,16 @@ def verdict_of(outcome: Outcome | None) -> Verdict:
     delay = outcome.after if isinstance(outcome, Again) else getattr(outcome, "retry_within", None)
     seconds = None if delay is None else min(max(delay, timedelta()), _LONGEST_DELAY).total_seconds()
     return Verdict(_NAMES[type(outcome)], one_line(str(outcome.message)), seconds)
+
+
+def combine_verdicts(earlier: Verdict, later: Verdict) -> Verdict:
+    """Of two rounds of one pass, the graver outcome and the sooner timer."""
+    gravity = ["done", "again", "stalled", "gone", "failed"]
+    # Only the last round can tell that nothing is left.
+    graver = (
+        max(later, earlier, key=lambda one: gravity.index(one.outcome))
+        if earlier.outcome != "gone"
+        else later
+    )
+    delays = [one.after for one in (earlier, later) if one.after is not None and graver.outcome != "gone"]
+    return replace(graver, after=min(delays, default=None))

@@ -1,7 +1,7 @@
 """The base class of a controller's settings."""
 
 from datetime import timedelta
-from typing import Any, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
@@ -28,3 +28,12 @@ class Settings(BaseModel):
             if get_origin(annotation) is tuple:
                 return tuple(item.strip() for item in value.split(",") if item.strip())
         return value
+
+
+SettingsType = TypeVar("SettingsType", bound=Settings)
+
+
+def as_model(settings: Settings, model: type[SettingsType]) -> SettingsType:
+    if not isinstance(settings, model):
+        raise TypeError(f"declare the controller with settings={model.__name__}()")
+    return settings

@@ -8,8 +8,9 @@ from temporalio.client import Client, WorkflowExecution, WorkflowHandle
 
 from longwatch.declaration import Controller
 from longwatch.keys import id_prefix, split_id, workflow_id
+from longwatch.kube import Kube
 from longwatch.text import code_span
-from longwatch.wire import MEMO, Listing, Start, decode, encode
+from longwatch.wire import MEMO, RECONCILE, Listing, Start, Wake, decode, encode
 from longwatch.workflows.base import KeyWorkflow
 from longwatch.workflows.stock import stock_workflow
 
@@ -42,6 +43,14 @@ async def signal_with_start(
         rpc_timeout=RPC_TIMEOUT,
     )
     return handle
+
+
+async def send_wake(
+    client: Client, instance: str, kube: Kube, controller: Controller, key: str, wake: Wake
+) -> None:
+    await signal_with_start(
+        client, instance, controller, key, RECONCILE, encode(wake), await kube.cluster_uid()
+    )
 
 
 async def open_keys(

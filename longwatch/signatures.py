@@ -17,6 +17,10 @@ class Signature:
     result: TypeAdapter[Any]
 
     def encode_arguments(self, values: Sequence[Any]) -> list[Any]:
+        if len(values) > len(self.parameters):
+            raise TypeError(
+                f"the step takes {len(self.parameters)} arguments after its Context, not {len(values)}"
+            )
         return [_dump(adapter, value) for adapter, value in zip(self.parameters, values, strict=False)]
 
     def decode_arguments(self, values: Sequence[Any]) -> list[Any]:

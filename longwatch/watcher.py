@@ -3,24 +3,22 @@
 import asyncio
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 
 import structlog
 from temporalio.client import Client
-from temporalio.service import RPCError
 
 from longwatch import metrics
 from longwatch.declaration import Controller, check_together
 from longwatch.kube import Kube
-from longwatch.signals import open_keys, signal_with_start
-from longwatch.text import explain
+from longwatch.signals import send_wake
 from longwatch.watching.backlog import Backlog
-from longwatch.watching.feeds import share_feeds
+from longwatch.watching.feeds import Feed, share_feeds
 from longwatch.watching.routes import Routes
+from longwatch.watching.sweeps import Sweeper
 from longwatch.watching.wakeups import Wakeups
-from longwatch.wire import RECONCILE, Cause, Wake, encode
 
 DEFAULT_RESYNC = timedelta(hours=10)
-_LISTING_RETRY_DELAY = 5.0
 
 log = structlog.get_logger()
 
@@ -35,12 +33,15 @@ class Watcher:
         resync: timedelta = DEFAULT_RESYNC,
     ) -> None:
         check_together(controllers)
-        self._kube, self._client, self._instance, self._resync = kube, client, instance, resync
-        self._wakeups = Wakeups(self._signal, Backlog(client, instance).age)
+        self._kube = kube
+        self._wakeups = Wakeups(partial(send_wake, client, instance, kube), Backlog(client, instance).age)
         self._controllers = [Routes(controller, kube.namespaces, self._wakeups) for controller in controllers]
         routes = [route for controller in self._controllers for route in controller.routes]
         self._feeds = share_feeds(routes, kube.namespaces, self._review)
-        self._came_alive = {routes: asyncio.Event() for routes in self._controllers}
+        self._sweepers = {
+            routes: Sweeper(routes, client, instance, min(resync, routes.controller.resync or resync))
+            for routes in self._controllers
+        }
         self._missing: dict[Routes, list[str]] = {}
         for controller in controllers:
             metrics.export_watcher_zeros(controller.name)
@@ -51,21 +52,15 @@ class Watcher:
             tasks.create_task(self._wakeups.run())
             for feed in self._feeds:
                 tasks.create_task(feed.run(self._kube))
-            for routes in self._controllers:
-                tasks.create_task(self._keep_sweeping(routes))
+            for sweeper in self._sweepers.values():
+                tasks.create_task(sweeper.run())
 
     def problems(self) -> list[str]:
         """Why the watcher is not ready. Empty once every first list is in, while all is alive."""
         problems = [*(feed.problem() for feed in self._feeds), self._wakeups.problem()]
         return [problem for problem in problems if problem]
 
-    async def _signal(self, controller: Controller, key: str, wake: Wake) -> None:
-        cluster = await self._kube.cluster_uid()
-        await signal_with_start(
-            self._client, self._instance, controller, key, RECONCILE, encode(wake), cluster
-        )
-
-    def _review(self) -> None:
+    def _review(self, listed: Feed) -> None:
         """After a list, start the controllers that now have all they need, and idle those that lost a CRD."""
         for routes in self._controllers:
             used = [
@@ -80,42 +75,11 @@ class Watcher:
                 log.warning("controller is idle until its CRDs are installed", controller=name, kinds=missing)
             if live and not routes.live:
                 log.info("watching", controller=name)
-                self._came_alive[routes].set()
+                self._sweepers[routes].request("start")
+            elif live and any(feed is listed for feed, _ in used):
+                # A pass may have read a state that came and went while the watch was broken.
+                self._sweepers[routes].request("relist")
             routes.live, self._missing[routes] = live, missing
-
-    async def _keep_sweeping(self, routes: Routes) -> None:
-        came_alive = self._came_alive[routes]
-        period = min(self._resync, routes.controller.resync or self._resync)
-        while True:
-            try:
-                async with asyncio.timeout(period.total_seconds()):
-                    await came_alive.wait()
-            except TimeoutError:
-                pass
-            cause = Cause("start" if came_alive.is_set() else "resync")
-            came_alive.clear()
-            if routes.live:
-                await self._sweep(routes, cause)
-
-    async def _sweep(self, routes: Routes, cause: Cause) -> None:
-        """Wake every key in the cluster, and every open workflow, whose object may have gone unseen."""
-        controller, woken = routes.controller, set()
-        async for key in routes.every_key():
-            woken.add(key)
-            self._wakeups.sweep(controller, key, cause)
-        while not controller.sentinel:
-            try:
-                async for _, listing in open_keys(self._client, self._instance, controller.name):
-                    # A shortened id with no memo to tell its key.
-                    if listing.key not in woken and "%" not in listing.key:
-                        woken.add(listing.key)
-                        self._wakeups.sweep(controller, listing.key, cause)
-                return
-            except RPCError as error:
-                log.warning(
-                    "could not list workflows, retrying", controller=controller.name, error=explain(error)
-                )
-                await asyncio.sleep(_LISTING_RETRY_DELAY)
 
 
 if __name__ == "__main__":

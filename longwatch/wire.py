@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
+import orjson
 from pydantic import TypeAdapter
 
 T = TypeVar("T")
@@ -18,6 +19,8 @@ MEMO = "longwatch"
 STEP_STOPPED = "StepStopped"
 # The step of a pass that is one function. Not its own name, so that a rename leaves open workflows alone.
 FUNCTION_STEP = "reconcile"
+
+LARGEST_PAYLOAD = 1024 * 1024
 
 CauseKind = Literal["event", "start", "relist", "resync", "manual", "resume", "timer", "retry"]
 OutcomeName = Literal["done", "again", "failed", "stalled", "gone"]
@@ -84,6 +87,21 @@ class PassRecord:
 
 
 @dataclass
+class Progress:
+    """A pass under way. It carries on from here if its run has to continue as new."""
+
+    causes: list[Cause]
+    started_at: float = 0.0
+    seen_at: float | None = None
+    effects: Effects = field(default_factory=Effects)
+    # Where the next round's batches begin, and what the rounds so far came to.
+    cursors: dict[str, str] = field(default_factory=dict)
+    verdict: Verdict = Verdict("done")
+    # Runs that the current round has outgrown.
+    outgrown: int = 0
+
+
+@dataclass
 class KeyState:
     """What a key's workflow knows, and carries over continue-as-new."""
 
@@ -99,7 +117,7 @@ class KeyState:
     details: dict[str, Any] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
     fault_ids: list[str] = field(default_factory=list)
-    cursors: dict[str, str] = field(default_factory=dict)
+    running: Progress | None = None
 
 
 @dataclass
@@ -131,7 +149,8 @@ class StepResult:
     value: Any = None
     value_bytes: int = 0
     effects: Effects = field(default_factory=Effects)
-    # Why the step was cut short: "failed", "stale", "refused" (the key is not ours), or "" if it was not.
+    # Why the step was cut short, if it was: "failed", "timeout", "stale", "refused" (no worker could serve
+    # the key) or "outside" (of this worker's namespaces).
     stopped: str = ""
     error: str = ""
     # A precondition that failed on one object while the others carried on.
@@ -168,5 +187,13 @@ def decode(cls: type[T], value: Any) -> T:
 
 
 def encode(value: Any) -> Any:
-    """Plain JSON, which every data converter carries alike."""
-    return adapter(type(value)).dump_python(value, mode="json", exclude_defaults=True)  # type: ignore[arg-type]
+    """Plain JSON, which every data converter carries alike. Defaults are written out, so they may change."""
+    return adapter(type(value)).dump_python(value, mode="json")  # type: ignore[arg-type]
+
+
+def checked_size(value: Any, what: str) -> int:
+    """Past Temporal's own limit, a payload would fail its workflow task for good."""
+    size = len(orjson.dumps(value, default=repr, option=orjson.OPT_NON_STR_KEYS))
+    if size > LARGEST_PAYLOAD:
+        raise ValueError(f"{what} is {size} bytes, over the limit of 1 MiB; cap its plan with ctx.batch()")
+    return size

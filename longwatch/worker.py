@@ -8,10 +8,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import structlog
-from temporalio.client import Client
 from temporalio.plugin import SimplePlugin
-from temporalio.service import RPCError
 from temporalio.worker import Worker, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
@@ -21,10 +18,10 @@ from longwatch.activities.steps import StepRunner
 from longwatch.declaration import Controller, check_installed, check_together
 from longwatch.keys import check_instance
 from longwatch.kube import Kube
-from longwatch.signals import signal_with_start, workflow_class
-from longwatch.text import explain
+from longwatch.signals import send_wake, workflow_class
 from longwatch.watcher import DEFAULT_RESYNC, Watcher
-from longwatch.wire import RECONCILE, Cause, Wake, encode
+from longwatch.watching.backlog import Backlog
+from longwatch.watching.wakeups import Wakeups
 
 # What `longwatch worker` passes to Temporal's Worker. docs/plugin.md gives the reasons.
 WORKER_OPTIONS: dict[str, Any] = {
@@ -34,7 +31,8 @@ WORKER_OPTIONS: dict[str, Any] = {
     "max_cached_workflows": 5000,
 }
 
-log = structlog.get_logger()
+# A step that blocks the event loop on every try would otherwise wake its own key without pause.
+_REPAIR_INTERVAL = 60.0
 
 
 class LongwatchPlugin(SimplePlugin):
@@ -64,6 +62,8 @@ class LongwatchPlugin(SimplePlugin):
         resync: timedelta = DEFAULT_RESYNC,
     ) -> None:
         check_together(controllers)
+        if resync <= timedelta():
+            raise ValueError("`resync` must be positive")
         self._controllers, self._with_watcher, self._resync = list(controllers), watcher, resync
         self._connect = partial(Kube.connect, kubeconfig, context=context, namespaces=namespaces)
         self._runners: dict[str, StepRunner] = {}
@@ -85,10 +85,10 @@ class LongwatchPlugin(SimplePlugin):
             check_installed(controller)
             metrics.export_worker_zeros(controller.name)
         async with await self._connect() as kube:
-            runner = self._runners[instance] = StepRunner(
-                kube, wake=partial(_wake, worker.client, instance, kube)
-            )
-            companions = [asyncio.create_task(runner.freezes.run())]
+            send = partial(send_wake, worker.client, instance, kube)
+            repairs = Wakeups(send, Backlog(worker.client, instance).age, _REPAIR_INTERVAL)
+            runner = self._runners[instance] = StepRunner(kube, wake=repairs.wake)
+            companions = [asyncio.create_task(runner.freezes.run()), asyncio.create_task(repairs.run())]
             if self._with_watcher:
                 watcher = Watcher(self._controllers, kube, worker.client, instance, self._resync)
                 companions.append(asyncio.create_task(watcher.run()))
@@ -112,14 +112,6 @@ async def _run_beside(worker: Worker, work: Awaitable[None], companions: list[as
     for ending in endings:
         if isinstance(ending, Exception):
             raise ending
-
-
-async def _wake(client: Client, instance: str, kube: Kube, controller: Controller, key: str) -> None:
-    wake = encode(Wake([Cause("event", "a write may have landed late")]))
-    try:
-        await signal_with_start(client, instance, controller, key, RECONCILE, wake, await kube.cluster_uid())
-    except RPCError as error:
-        log.warning("could not ask for a pass after an interrupted write", error=explain(error))
 
 
 def _pass_through(runner: WorkflowRunner | None) -> WorkflowRunner:

@@ -14,13 +14,12 @@ from longwatch.activities.guard import StalePlan, WriteGuard
 from longwatch.keys import KeyedBy, namespace_of
 from longwatch.kube import Conflict, Json, Kube, KubeError, NotFound, Resource
 from longwatch.records import FAULTS_TRACKED, add_effects
-from longwatch.settings import Settings
+from longwatch.settings import Settings, SettingsType, as_model
 from longwatch.text import explain, one_line
 from longwatch.wire import Effects, Fault, StepRequest, StepResult
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-SettingsType = TypeVar("SettingsType", bound=Settings)
 
 log = structlog.get_logger()
 
@@ -74,10 +73,7 @@ class Context:
 
     def settings(self, model: type[SettingsType]) -> SettingsType:
         """The controller's settings, which must be a `model`."""
-        settings = self._attempt.settings
-        if not isinstance(settings, model):
-            raise TypeError(f"declare the controller with settings={model.__name__}()")
-        return settings
+        return as_model(self._attempt.settings, model)
 
     def batch(
         self, name: str, items: Iterable[Item], *, key: Callable[[Item], str], limit: int = 1000
@@ -87,6 +83,8 @@ class Context:
         While items remain, the pass goes round again and gets the ones after these, whether or not these
         succeeded. `name` tells apart the batches of one pass.
         """
+        if limit < 1:
+            raise ValueError("a batch's limit must be at least 1")
         result = self._attempt.result
         cursor = self._attempt.request.cursors.get(name)
         remaining = sorted((item for item in items if cursor is None or key(item) > cursor), key=key)

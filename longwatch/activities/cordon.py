@@ -1,6 +1,7 @@
 """The cordon controller's reads and writes."""
 
 from collections import defaultdict
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from longwatch import Context
@@ -9,8 +10,10 @@ from longwatch.kube import (
     NODE,
     POD,
     POD_DISRUPTION_BUDGET,
+    Conflict,
     InvalidSelector,
     Json,
+    NotFound,
     Selector,
     timestamp,
 )
@@ -47,30 +50,43 @@ async def match_pods(ctx: Context) -> CordonPlan:
     )
 
 
-async def mark_pods(ctx: Context, pods: list[PodToMark]) -> None:
+async def mark_pods(ctx: Context, pods: list[PodToMark]) -> int:
+    """Returns how many had changed since the read, as pods often do in a drain.
+
+    Letting that begin the pass again would write every EvictionAutoScaler again too.
+    """
     patch = {"status": {"conditions": [rules.disruption_condition(datetime.now(UTC))]}}
+    changed = []
 
     async def mark(pod: PodToMark) -> None:
-        # The version guards a true condition that someone else has set since the read.
-        await ctx.kube.patch(
-            POD,
-            pod.name,
-            pod.namespace,
-            patch,
-            type="strategic",
-            subresource="status",
-            uid=pod.uid,
-            resource_version=pod.resource_version,
-        )
+        try:
+            # The version guards a true condition that someone else has set since the read.
+            await ctx.kube.patch(
+                POD,
+                pod.name,
+                pod.namespace,
+                patch,
+                type="strategic",
+                subresource="status",
+                uid=pod.uid,
+                resource_version=pod.resource_version,
+            )
+        except (Conflict, NotFound):
+            changed.append(pod)
 
     await ctx.each(pods, mark)
+    return len(changed)
 
 
 async def record_evictions(ctx: Context, evictions: list[Eviction]) -> None:
     async def record(eviction: Eviction) -> None:
         last = {"podName": eviction.pod, "evictionTime": timestamp(datetime.now(UTC))}
         patch = {"spec": {"lastEviction": last}}
-        await ctx.kube.patch(EVICTION_AUTOSCALER, eviction.name, eviction.namespace, patch, uid=eviction.uid)
+        # One that went or was replaced wakes another pass.
+        with suppress(Conflict, NotFound):
+            await ctx.kube.patch(
+                EVICTION_AUTOSCALER, eviction.name, eviction.namespace, patch, uid=eviction.uid
+            )
 
     await ctx.each(evictions, record)
 

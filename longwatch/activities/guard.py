@@ -8,6 +8,7 @@ from longwatch.text import one_line
 from longwatch.wire import Effects, StepRequest
 
 PLAN_LIFETIME = 30.0
+STOOD_STILL = "the worker stood still for seconds: it was paused, or a step made a blocking call"
 
 
 class StalePlan(Exception):
@@ -32,7 +33,7 @@ class WriteGuard:
         if not self._request.may_write:
             raise RuntimeError(f"a read step tried to {write}; run it with self.write()")
         if self.froze():
-            self.expire("the worker stood still after the read")
+            self.expire(STOOD_STILL)
         elif time.time() - self._read_at > PLAN_LIFETIME:
             self.expire(f"it was over {PLAN_LIFETIME:.0f} s old")
         if self.stale:

@@ -2,15 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import orjson
-
 from longwatch.activities.context import Attempt, Context, is_conflict, log_if_unexpected
 from longwatch.activities.freeze import FreezeDetector
-from longwatch.activities.guard import WriteGuard
+from longwatch.activities.guard import STOOD_STILL, WriteGuard
 from longwatch.declaration import Controller, key_shape
 from longwatch.keys import InvalidKey, check_key, namespace_of
 from longwatch.kube import EVENT, Kube, KubeError
@@ -18,9 +16,8 @@ from longwatch.kube.writes import Write
 from longwatch.records import verdict_of
 from longwatch.signatures import signature_of
 from longwatch.text import explain
-from longwatch.wire import FUNCTION_STEP, StepRequest, StepResult, encode
+from longwatch.wire import FUNCTION_STEP, Cause, StepRequest, StepResult, checked_size, encode
 
-_LARGEST_RESULT = 1024 * 1024
 _WAIT_FOR_WRITES_UNDER_WAY = 5.0
 
 
@@ -28,11 +25,15 @@ class WrongCluster(KubeError):
     pass
 
 
+class _Outside(InvalidKey):
+    pass
+
+
 @dataclass(frozen=True)
 class StepRunner:
     kube: Kube
     freezes: FreezeDetector = field(default_factory=FreezeDetector)
-    wake: Callable[[Controller, str], Awaitable[None]] | None = None
+    wake: Callable[[Controller, str, Cause], None] | None = None
     # Makes this a dry run, which is shown each write instead of sending it.
     on_skipped: Callable[[Write | str], None] | None = None
 
@@ -42,14 +43,14 @@ class StepRunner:
         try:
             check_served(controller, request.key, self.kube.namespaces)
         except InvalidKey as error:
-            result.stopped, result.error = "refused", str(error)
+            result.stopped, result.error = "outside" if isinstance(error, _Outside) else "refused", str(error)
             return result
         guard = WriteGuard(request, result.effects, self.freezes)
         attempt = Attempt(
             request,
             result,
             guard,
-            self._guarded(guard),
+            self._guarded(guard, controller),
             key_shape(controller),
             controller.settings,
             self.on_skipped,
@@ -62,11 +63,11 @@ class StepRunner:
             if guard.began_writing:
                 await asyncio.wait([task], timeout=_WAIT_FOR_WRITES_UNDER_WAY)
             task.cancel()
-            await self._put_right(controller, attempt)
+            self._put_right(controller, attempt)
             raise
         if guard.froze():
-            guard.expire("the worker stood still during the step")
-            await self._put_right(controller, attempt)
+            guard.expire(STOOD_STILL)
+            self._put_right(controller, attempt)
         if guard.stale:
             result.stopped, result.error, result.value = "stale", guard.stale, None
         result.finished_at = time.time()
@@ -77,16 +78,16 @@ class StepRunner:
         try:
             result.cluster = await self._own_cluster(request.cluster)
             value = await _call(controller, step, Context(attempt), request)
-            result.value_bytes, result.value = _checked_size(value, step), value
+            result.value_bytes, result.value = checked_size(value, f"the result of {step}"), value
         except Exception as error:
             result.stopped, result.error = "stale" if is_conflict(error) else "failed", explain(error)
             if not attempt.guard.stale:
                 log_if_unexpected(error)
 
-    async def _put_right(self, controller: Controller, attempt: Attempt) -> None:
+    def _put_right(self, controller: Controller, attempt: Attempt) -> None:
         """Another worker may have taken the key over, and our writes may have landed behind its pass."""
         if self.wake and attempt.guard.began_writing:
-            await self.wake(controller, attempt.request.key)
+            self.wake(controller, attempt.request.key, Cause("event", "a write may have landed late"))
 
     async def _own_cluster(self, wanted: str) -> str:
         own = await self.kube.cluster_uid()
@@ -97,7 +98,7 @@ class StepRunner:
             )
         return own
 
-    def _guarded(self, guard: WriteGuard) -> Kube:
+    def _guarded(self, guard: WriteGuard, controller: Controller) -> Kube:
         def before(write: Write) -> None:
             # An Event only tells of something, so a read step and an old plan may post one.
             if write.kind != EVENT:
@@ -108,7 +109,10 @@ class StepRunner:
             if self.on_skipped:
                 self.on_skipped(write)
 
-        return self.kube._intercepted(before, after, send=not self.on_skipped, on_read=guard.note_read)
+        view = self.kube._intercepted(before, after, send=not self.on_skipped, on_read=guard.note_read)
+        # Under one name, two controllers that apply to an object would remove each other's fields.
+        view._manager = f"longwatch-{controller.name}"
+        return view
 
 
 def step_names(controller: Controller) -> list[str]:
@@ -121,7 +125,7 @@ def check_served(controller: Controller, key: str, namespaces: tuple[str, ...]) 
     if controller.sentinel not in (None, key):
         raise InvalidKey(key, f"the only key of {controller.name} is {controller.sentinel!r}")
     if namespaces and namespace_of(key, shape) not in (None, *namespaces):
-        raise InvalidKey(key, f"this instance is limited to the namespaces {', '.join(namespaces)}")
+        raise _Outside(key, f"this instance is limited to the namespaces {', '.join(namespaces)}")
 
 
 async def _call(controller: Controller, name: str, context: Context, request: StepRequest) -> Any:
@@ -132,12 +136,3 @@ async def _call(controller: Controller, name: str, context: Context, request: St
         raise LookupError(f"{name} is not among the `steps` of the {controller.name} controller")
     signature = signature_of(step)
     return signature.encode_result(await step(context, *signature.decode_arguments(request.arguments)))
-
-
-def _checked_size(value: Any, step: str) -> int:
-    size = len(orjson.dumps(value))
-    if size > _LARGEST_RESULT:
-        raise ValueError(
-            f"{step} returned {size} bytes, over the limit of 1 MiB; cap its plan with ctx.batch()"
-        )
-    return size

@@ -101,9 +101,14 @@ class WithSettings(click.Command):
         return ""
 
 
+def given_settings() -> dict[str, str]:
+    given: dict[str, str] = click.get_current_context().meta.get(_SETTINGS, {})
+    return given
+
+
 def configured(controllers: Sequence[Controller]) -> list[Controller]:
     """The controllers with the settings given to the current `WithSettings` command."""
-    given = click.get_current_context().meta.get(_SETTINGS, {})
+    given = given_settings()
     try:
         return [
             controller.configured(

@@ -75,7 +75,7 @@ def describe(
 
 async def _after_the_end(remote: RemoteKey) -> Json:
     """Why a workflow ended is worth showing even if its passes cannot be had."""
-    status = report.status(remote.controller, remote.key, KeyState(), None, None)
+    status = report.status(remote.controller, remote.key, KeyState(), None)
     with suppress(Ended, Unanswered):
         last = await remote.status(even_if_ended=True)
         status |= {field: last[field] for field in ("passes", "failures", "faults", "details", "recent")}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from longwatch.cli.choosing import _SETTINGS, WithSettings, configured, find_controllers
+from longwatch.cli.choosing import WithSettings, configured, find_controllers, given_settings
 from longwatch.cli.options import logging_options, option, variable_of
 
 
@@ -39,7 +39,7 @@ def dev(controllers: str, crds: Path | None, **logging: str) -> None:
     from longwatch.local.processes import Child
 
     aws = any(controller.name == "cloudmap" for controller in configured(find_controllers(controllers)))
-    flags = click.get_current_context().meta.get(_SETTINGS, {}) | logging | {"controllers": controllers}
+    flags = given_settings() | logging | {"controllers": controllers}
     click.echo("Starting Kubernetes and Temporal on 127.0.0.1...", err=True)
     with suppress(KeyboardInterrupt), playground(crds, aws=aws) as stack:
         click.echo(f"\n{directions(stack, aws=aws)}\n\nCtrl-C stops everything.\n")

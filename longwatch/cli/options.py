@@ -1,5 +1,6 @@
 """Flags that several commands share. Every flag is also LONGWATCH_<FLAG>."""
 
+import os
 import re
 from collections.abc import Callable
 from datetime import timedelta
@@ -20,6 +21,13 @@ def variable_of(flag: str) -> str:
 def option(flag: str, *aliases: str, **attributes: Any) -> Callable[[Command], Command]:
     attributes.setdefault("show_default", "default" in attributes)
     return click.option(flag, *aliases, envvar=variable_of(flag), **attributes)
+
+
+class _NeverEmpty(click.Option):
+    """click takes an empty variable for an unset one, and here the default would reach further."""
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        return os.environ.get(str(self.envvar))
 
 
 def combined(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -56,13 +64,18 @@ def _namespaces(value: str | tuple[str, ...]) -> tuple[str, ...]:
 
 instance_option = option(
     "--instance",
+    cls=_NeverEmpty,
     type=_instance,
     metavar="NAME",
     default="longwatch",
     help="The task queue, and the prefix of workflow ids. One per cluster.",
 )
 namespaces_option = option(
-    "--namespaces", type=_namespaces, metavar="A,B", help="Limit the instance to these namespaces."
+    "--namespaces",
+    cls=_NeverEmpty,
+    type=_namespaces,
+    metavar="A,B",
+    help="Limit the instance to these namespaces.",
 )
 cluster_options = combined(
     option(

@@ -15,7 +15,6 @@ from longwatch.kube.refusals import REPLACED, from_status
 from longwatch.kube.targets import Target
 from longwatch.kube.writes import Interceptor, Write, guarded, preconditions
 
-_MANAGER = {"fieldManager": "longwatch"}
 _PATCH_TYPES = {
     "merge": "application/merge-patch+json",
     "strategic": "application/strategic-merge-patch+json",
@@ -28,6 +27,7 @@ class Kube(Reader):
     """A connection to one cluster, safe to share between tasks. Every request has a deadline."""
 
     _interceptor: Interceptor | None = None
+    _manager = "longwatch"
 
     @classmethod
     async def connect(
@@ -62,7 +62,7 @@ class Kube(Reader):
     async def create(self, kind: Kind, body: Json, *, subresource: str | None = None) -> Json:
         """Create the object that `body.metadata` names. Raises AlreadyExists if the name is taken."""
         target, body = self._addressed("create", kind, body, subresource)
-        return await self._write(target, body, _MANAGER)
+        return await self._write(target, body, {"fieldManager": self._manager})
 
     async def apply(
         self,
@@ -70,12 +70,15 @@ class Kube(Reader):
         body: Json,
         *,
         subresource: str | None = None,
-        manager: str = "longwatch",
+        manager: str | None = None,
         force: bool = True,
     ) -> Json:
-        """Server-side apply: make `body` the whole of what `manager` owns, creating the object if need be."""
+        """Server-side apply: make `body` the whole of what `manager` owns, creating the object if need be.
+
+        In a step, the manager of every write is `longwatch-<controller>` by default.
+        """
         target, body = self._addressed("apply", kind, body, subresource)
-        query = {"fieldManager": manager, "force": "true" if force else "false"}
+        query = {"fieldManager": manager or self._manager, "force": "true" if force else "false"}
         return await self._write(target, body, query, "application/apply-patch+yaml")
 
     async def patch(
@@ -98,7 +101,9 @@ class Kube(Reader):
         # A custom resource's subresources ignore the uid in a patch. They do check the resourceVersion.
         if uid and not resource_version and subresource and "." in kind.group and self._sends:
             return await self._patch_pinned(target, patch, _PATCH_TYPES[type], uid)
-        return await self._write(target, guarded(patch, required), _MANAGER, _PATCH_TYPES[type])
+        return await self._write(
+            target, guarded(patch, required), {"fieldManager": self._manager}, _PATCH_TYPES[type]
+        )
 
     async def delete(
         self,
@@ -167,7 +172,7 @@ class Kube(Reader):
                 raise from_status(target, 409, {"reason": "Conflict", "message": REPLACED})
             try:
                 pinned = guarded(patch, preconditions(uid, current.get("resourceVersion", "")))
-                return await self._write(target, pinned, _MANAGER, content_type)
+                return await self._write(target, pinned, {"fieldManager": self._manager}, content_type)
             except Conflict:
                 if attempt == _PIN_ATTEMPTS:
                     raise

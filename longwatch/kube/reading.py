@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -22,6 +23,9 @@ PAGE_BYTES = 2 * 2**20
 _LARGEST_PAGE = 10_000
 # A little more than the server's own limit of 60 s, so that its explanation arrives first.
 _TIMEOUT = 65.0
+# The parser stops at 1,024 levels, and the API server at 10,000.
+_DEEPEST = 1000
+_STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,7 @@ def decode(target: Target, content: bytes) -> Json:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        decoded = orjson.loads(content)
-    except orjson.JSONDecodeError:
-        decoded = None
+        decoded = _parse(content) or _parse(_without_depths(content))
     finally:
         if collecting:
             gc.enable()
@@ -60,6 +62,24 @@ def decode(target: Target, content: bytes) -> Json:
             f"cannot {target}: the answer is not a JSON object; check that the URL is an API server's"
         )
     return decoded
+
+
+def _parse(content: bytes) -> object:
+    try:
+        return orjson.loads(content)
+    except orjson.JSONDecodeError:
+        return None
+
+
+def _without_depths(content: bytes) -> bytes:
+    """Put null for what is nested too deeply to parse, or one such object would hide its whole kind."""
+    kept, depth, start = [], 0, 0
+    for token in _STRING_OR_BRACKET.finditer(content):
+        if token[0] in b"[{" and (depth := depth + 1) == _DEEPEST:
+            kept += [content[start : token.start()], b"null"]
+        elif token[0] in b"]}" and (depth := depth - 1) == _DEEPEST - 1:
+            start = token.end()
+    return b"".join([*kept, content[start:]])
 
 
 def typed(kind: Kind, obj: Json) -> Json:

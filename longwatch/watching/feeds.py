@@ -34,7 +34,7 @@ class Source:
 
 
 class Feed:
-    def __init__(self, source: Source, on_listed: Callable[[], None]) -> None:
+    def __init__(self, source: Source, on_listed: "Callable[[Feed], None]") -> None:
         self.source, self._on_listed = source, on_listed
         self.routes: list[Route] = []
         self.listed = False
@@ -112,7 +112,7 @@ class Feed:
             for route, unseen in zip(self.routes, self._unseen, strict=True):
                 if namespace in unseen:
                     unseen[namespace].discard(name)
-                route.update(namespace, name, obj, listed=True)
+                route.update(namespace, name, obj)
 
     def _end_list(self, *, absent: bool) -> None:
         for route, unseen in zip(self.routes, self._unseen, strict=True):
@@ -122,7 +122,7 @@ class Feed:
                         route.update(namespace, name, None)
         self._unseen, self.listed, self.absent = [], True, absent
         self._heard_at = time.monotonic()
-        self._on_listed()
+        self._on_listed(self)
 
     def _note_failure(self, error: str) -> None:
         if error != self._error:
@@ -132,7 +132,7 @@ class Feed:
 
 
 def share_feeds(
-    routes: Iterable[Route], namespaces: tuple[str, ...], on_listed: Callable[[], None]
+    routes: Iterable[Route], namespaces: tuple[str, ...], on_listed: Callable[[Feed], None]
 ) -> list[Feed]:
     feeds: dict[Source, Feed] = {}
     for route in routes:

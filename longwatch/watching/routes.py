@@ -2,7 +2,8 @@
 
 import asyncio
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 
 import orjson
 import structlog
@@ -20,6 +21,7 @@ from longwatch.wire import Cause
 _ALWAYS = ("metadata.name", "metadata.namespace", "metadata.uid", "metadata.deletionTimestamp")
 _OWNERS = "metadata.ownerReferences"
 _ANY_CHANGE = ("metadata.resourceVersion", "metadata.labels", _OWNERS)
+_METADATA = field_tree([*_ALWAYS, *_ANY_CHANGE])
 _OBJECTS_PER_TURN = 200
 
 log = structlog.get_logger()
@@ -32,7 +34,9 @@ class Routes:
         self.controller, self.namespaces, self.wakeups = controller, namespaces, wakeups
         self.shape = key_shape(controller)
         self.routes = [Route(watch, self) for watch in controller.watches]
-        self.cache = Cache({route.watch.kind: route.store for route in reversed(self.routes)})
+        self.cache = Cache(
+            {route.watch.kind: route.store for route in reversed(self.routes)}, controller.settings
+        )
         # Until every watch has listed, a key function would see half a cluster. The sweep makes up for it.
         self.live = False
 
@@ -65,42 +69,40 @@ class Route:
         self._filtered = metrics.FILTERED.labels(siblings.controller.name)
         self._last_error = ""
 
-    def update(self, namespace: str, name: str, obj: Json | None, *, listed: bool = False) -> None:
+    def update(self, namespace: str, name: str, obj: Json | None) -> None:
         """Take in an object's new state, or None for a deletion."""
-        # orjson's own buffer is far larger than its content, so keep a copy.
-        new = obj and bytes(memoryview(orjson.dumps(project(obj, self._fields), option=orjson.OPT_SORT_KEYS)))
-        old = self.store.put(namespace, name, new or None)
+        new = None if obj is None else self._cut_down(obj)
+        old = self.store.put(namespace, name, new)
         if not self.siblings.live:
             return
-        controller, wakeups = self.siblings.controller, self.siblings.wakeups
-        if listed and new and old == new:
-            # A pass may have read a state that came and went while the watch was broken.
-            for key in self.keys(new):
-                wakeups.sweep(controller, key, Cause("relist"))
-            return
         self._seen.inc()
-        keys = set() if old == new else self.keys(old) | self.keys(new or None)
+        keys = set() if old == new else self.keys(old) | self.keys(new)
         if not keys:
             self._filtered.inc()
             return
-        cause = Cause(
-            "event", f"{self.watch.kind.name} {_join(namespace, name)} {self._change(old, new or None)}"
-        )
+        cause = Cause("event", f"{self.watch.kind.name} {_join(namespace, name)} {self._change(old, new)}")
         for key in keys:
-            wakeups.wake(controller, key, cause)
+            self.siblings.wakeups.wake(self.siblings.controller, key, cause)
 
     def keys(self, data: bytes | None) -> set[str]:
         if not data:
             return set()
-        obj, siblings = orjson.loads(data), self.siblings
+        obj, keys = orjson.loads(data), set()
+        with self._reporting(obj):
+            for key in self._map(obj):
+                with self._reporting(obj):
+                    check_key(key, self.siblings.shape)
+                    keys.add(key)
+        return set(filter(self.siblings.serves, keys))
+
+    def _cut_down(self, obj: Json) -> bytes:
         try:
-            keys = self._map(obj)
-            for key in keys:
-                check_key(key, siblings.shape)
-        except Exception as error:
-            self._report(error, obj)
-            return set()
-        return set(filter(siblings.serves, keys))
+            data = orjson.dumps(project(obj, self._fields), option=orjson.OPT_SORT_KEYS)
+        except orjson.JSONEncodeError:
+            # Nested too deeply to keep, so every change to this one object counts.
+            data = orjson.dumps(project(obj, _METADATA))
+        # orjson's own buffer is far larger than its content.
+        return bytes(memoryview(data))
 
     def _change(self, old: bytes | None, new: bytes | None) -> str:
         if old and new:
@@ -121,17 +123,21 @@ class Route:
             return _owner_keys(metadata, self.watch.owner, siblings.shape)
         return [_key(metadata.get("namespace"), metadata["name"], siblings.shape)]
 
-    def _report(self, error: Exception, obj: Json) -> None:
-        if explain(error) != self._last_error:
-            self._last_error = explain(error)
-            log.error(
-                "could not map an object to keys, so it wakes none",
-                controller=self.siblings.controller.name,
-                kind=self.watch.kind.name,
-                object=_join(obj["metadata"].get("namespace"), obj["metadata"]["name"]),
-                error=self._last_error,
-                frames="".join(traceback.format_tb(error.__traceback__)),
-            )
+    @contextmanager
+    def _reporting(self, obj: Json) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if explain(error) != self._last_error:
+                self._last_error = explain(error)
+                log.error(
+                    "could not map an object to its keys",
+                    controller=self.siblings.controller.name,
+                    kind=self.watch.kind.name,
+                    object=_join(obj["metadata"].get("namespace"), obj["metadata"]["name"]),
+                    error=self._last_error,
+                    frames="".join(traceback.format_tb(error.__traceback__)),
+                )
 
 
 def _owner_keys(metadata: Json, owner: Kind, shape: KeyedBy) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import orjson
 
 from longwatch.kube import Json, Kind
+from longwatch.settings import Settings, SettingsType, as_model
 
 Index = TypeVar("Index")
 _Objects = list[Json]
@@ -62,8 +63,12 @@ class Cache:
     as read-only. Of several watches on one kind, it holds the first.
     """
 
-    def __init__(self, stores: Mapping[Kind, Store]) -> None:
-        self._stores = stores
+    def __init__(self, stores: Mapping[Kind, Store], settings: Settings) -> None:
+        self._stores, self._settings = stores, settings
+
+    def settings(self, model: type[SettingsType]) -> SettingsType:
+        """The controller's settings as the watcher was given them, which must be a `model`."""
+        return as_model(self._settings, model)
 
     def get(self, kind: Kind, name: str, namespace: str | None = None) -> Json | None:
         """One object, or None."""

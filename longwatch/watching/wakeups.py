@@ -36,8 +36,9 @@ class Wakeups:
         self,
         send: Callable[[Controller, str, Wake], Awaitable[None]],
         backlog_age: Callable[[], Awaitable[float]],
+        interval: float = _SIGNAL_INTERVAL,
     ) -> None:
-        self._send, self._backlog_age = send, backlog_age
+        self._send, self._backlog_age, self._interval = send, backlog_age, interval
         self._waiting: dict[_Target, Wake] = {}
         self._senders: dict[_Target, asyncio.Task[None]] = {}
         self._slots = asyncio.Semaphore(_CONCURRENT_SIGNALS)
@@ -51,12 +52,10 @@ class Wakeups:
         target = (controller, key)
         self._enqueue(target, Wake([*self._swept.pop(target, ()), cause], time.time()))
 
-    def sweep(self, controller: Controller, key: str, cause: Cause) -> None:
+    def sweep(self, controller: Controller, key: str, causes: list[Cause]) -> None:
         """Signal the key some time, without delaying fresh events."""
         target = (controller, key)
-        known = self._swept.setdefault(target, [])
-        if cause not in known:
-            known.append(cause)
+        self._swept[target] = list(dict.fromkeys([*self._swept.get(target, ()), *causes]))
         self._sweep_wanted.set()
 
     def problem(self) -> str | None:
@@ -125,7 +124,7 @@ class Wakeups:
     async def _rest(self) -> None:
         """Hold a key's next signal back: briefly, or for long while no worker takes the earlier ones."""
         sent_at = time.monotonic()
-        await asyncio.sleep(_SIGNAL_INTERVAL)
+        await asyncio.sleep(self._interval)
         while (age := await self._backlog_age()) > _WORKERS_AWAY_AFTER:
             # Half the age, since both grow while we wait.
             if time.monotonic() - sent_at > min(age / 2, _LONGEST_INTERVAL):

@@ -59,7 +59,7 @@ class KeyWorkflow:
 
         The causes of a failed pass stay until one succeeds.
         """
-        return frozenset(cause.kind for cause in self._pass.causes)
+        return frozenset(cause.kind for cause in self._pass.progress.causes)
 
     @property
     def details(self) -> dict[str, Any]:
@@ -102,10 +102,10 @@ class KeyWorkflow:
     async def call(self, activity: str, argument: Any, *, task_queue: str, timeout: timedelta) -> Any:
         """Run someone else's activity once, on their task queue, and return its result, if that decodes.
 
-        Raises `StepFailed` if it fails. If it was not done within `timeout`, waiting for a worker
-        included, the exception's `__cause__` is a `TimeoutError`. `longwatch plan` skips it and gets None.
+        Raises `StepFailed` if it fails or is not done within `timeout`, the wait for a worker included.
+        `longwatch plan` skips it and gets None.
         """
-        return await self._pass.engine.call(activity, argument, task_queue, timeout)
+        return await self._pass.call(activity, argument, task_queue, timeout)
 
     async def sleep(self, duration: timedelta, *, summary: str = "Wait within the pass") -> None:
         """Wait on a durable timer. Wake-ups meanwhile cause one more pass after this one.
@@ -113,7 +113,7 @@ class KeyWorkflow:
         If several hundred signals arrive first, the pass begins again in a new run. Keep the deadline in
         `details` if the wait must not start over then.
         """
-        await self._pass.engine.sleep(duration, summary)
+        await self._pass.sleep(duration, summary)
 
     def now(self) -> datetime:
         """The current time in UTC, the same on replay."""

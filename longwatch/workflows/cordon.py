@@ -14,9 +14,15 @@ class CordonWorkflow(KeyWorkflow):
         plan = await self.read(match_pods, summary="Match the node's pods to EvictionAutoScalers")
         if not plan.cordoned:
             return Gone("the node is uncordoned or gone")
+        changed = 0
         if plan.pods:
-            await self.write(mark_pods, plan.pods, summary=f"Set DisruptionTarget on pods ({len(plan.pods)})")
+            changed = await self.write(
+                mark_pods, plan.pods, summary=f"Set DisruptionTarget on pods ({len(plan.pods)})"
+            )
         if plan.evictions:
             summary = f"Write lastEviction on EvictionAutoScalers ({len(plan.evictions)})"
             await self.write(record_evictions, plan.evictions, summary=summary)
-        return Again(timedelta(seconds=plan.cooldown), f"pods under an EvictionAutoScaler: {plan.matched}")
+        return Again(
+            timedelta(seconds=1 if changed else plan.cooldown),
+            f"pods under an EvictionAutoScaler: {plan.matched}",
+        )

@@ -1,6 +1,7 @@
 """Carries a pass's steps out as Temporal activities and timers."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -21,13 +22,10 @@ _HEARTBEAT_TIMEOUT = timedelta(seconds=10)
 _WRITE, _READ, _FAILING_WRITE, _FAILING_READ = (Priority(priority_key=key) for key in (2, 3, 4, 5))
 
 # A run this long still replays in milliseconds. A pass under way is cut short only by a much longer one.
+# Replay depends on these limits: change one only behind `workflow.patched`.
 _RUN_EVENTS = 300
 _RUN_BYTES = 1024 * 1024
 _RUN_EVENTS_IN_MID_PASS = 2000
-
-
-class Overgrown(BaseException):
-    """The history grew too long in mid-pass. The pass begins again in the next run."""
 
 
 def run_is_long() -> bool:
@@ -40,7 +38,6 @@ class TemporalEngine:
     controller: str
 
     async def run_step(self, dispatch: Dispatch, request: StepRequest) -> StepResult:
-        _stop_if_overgrown()
         name = activity_name(self.controller, dispatch.step)
         options: dict[str, Any] = {
             "start_to_close_timeout": _STEP_TIMEOUT,
@@ -63,13 +60,13 @@ class TemporalEngine:
             cause = _cause(error)
             if isinstance(cause, ApplicationError) and cause.type == STEP_STOPPED:
                 return decode(StepResult, cause.details[0])
-            return StepResult(stopped="failed", error=_explain(dispatch.step, cause))
+            stopped = "timeout" if isinstance(cause, ActivityTimeout) else "failed"
+            return StepResult(stopped=stopped, error=_explain(dispatch.step, cause))
         finally:
             _honour_cancellation()
         return decode(StepResult, result)
 
     async def call(self, activity: str, argument: Any, task_queue: str, timeout: timedelta) -> Any:
-        _stop_if_overgrown()
         try:
             result: RawValue = await workflow.execute_activity(
                 activity,
@@ -84,7 +81,7 @@ class TemporalEngine:
         except FailureError as error:
             cause = _cause(error)
             message = _explain(f"{activity} on task queue {task_queue}", cause)
-            raise StepFailed(message) from (TimeoutError() if isinstance(cause, ActivityTimeout) else None)
+            raise StepFailed(message, timed_out=isinstance(cause, ActivityTimeout)) from None
         finally:
             _honour_cancellation()
         try:
@@ -93,14 +90,16 @@ class TemporalEngine:
             return None
 
     async def sleep(self, duration: timedelta, summary: str) -> None:
-        _stop_if_overgrown()
-        if duration <= timedelta():
-            return
-        try:
-            await workflow.wait_condition(_is_overgrown, timeout=duration, timeout_summary=summary)
-        except TimeoutError:
-            return
-        raise Overgrown
+        if duration > timedelta():
+            with suppress(TimeoutError):
+                await workflow.wait_condition(self.is_overgrown, timeout=duration, timeout_summary=summary)
+
+    def is_overgrown(self) -> bool:
+        info = workflow.info()
+        return (
+            info.get_current_history_length() >= _RUN_EVENTS_IN_MID_PASS
+            or info.is_continue_as_new_suggested()
+        )
 
     def now(self) -> datetime:
         return workflow.now()
@@ -117,16 +116,6 @@ async def _run_locally(name: str, argument: Any, options: dict[str, Any]) -> Any
         return await workflow.execute_local_activity(name, argument, **options)
     finally:
         anchor.cancel()
-
-
-def _is_overgrown() -> bool:
-    info = workflow.info()
-    return info.get_current_history_length() >= _RUN_EVENTS_IN_MID_PASS or info.is_continue_as_new_suggested()
-
-
-def _stop_if_overgrown() -> None:
-    if _is_overgrown():
-        raise Overgrown
 
 
 def _honour_cancellation() -> None:

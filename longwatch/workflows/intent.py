@@ -1,5 +1,6 @@
 """The order of the intent controller's steps."""
 
+from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import timedelta
 
@@ -22,7 +23,7 @@ class IntentWorkflow(KeyWorkflow):
             try:
                 await self._deliver(record, reading)
             except StepFailed as failure:
-                if not isinstance(failure.__cause__, TimeoutError):
+                if not failure.timed_out:
                     raise
                 # No backoff: a record must be waiting on the task queue when the planner returns.
                 message = f"no planner on task queue {reading.planner} answered in time"
@@ -38,12 +39,19 @@ class IntentWorkflow(KeyWorkflow):
 
     async def _deliver(self, record: Record, reading: Reading) -> None:
         record = replace(record, sequence=next_sequence(self._last(), self.now()))
+        former = self.details.pop("former_planner", "") or self.details.get("planner", "")
         # Noted first, since an attempt that fails or times out may have reached the planner all the same.
         self.details.update(asdict(Delivery(record, reading.planner)))
+        timeout = timedelta(seconds=reading.timeout)
         if reading.planner:
-            timeout = timedelta(seconds=reading.timeout)
             await self.call("plan_intent", asdict(record), task_queue=reading.planner, timeout=timeout)
             self.details["acknowledged"] = True
+        elif former:
+            self.details["former_planner"] = former
+            if record.deleted:
+                # This worker may be the outgoing one of a rollout. One try only: the planner may be retired.
+                with suppress(StepFailed):
+                    await self.call("plan_intent", asdict(record), task_queue=former, timeout=timeout)
 
     def _last(self) -> Delivery | None:
         if not (details := self.details):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -13,11 +14,22 @@ from temporalio.exceptions import ApplicationError
 from longwatch import metrics
 from longwatch.keys import split_id
 from longwatch.records import add_effects
-from longwatch.wire import MEMO, Cause, Effects, KeyState, Listing, PassRecord, Start, Verdict, encode
+from longwatch.wire import (
+    MEMO,
+    Cause,
+    Effects,
+    KeyState,
+    Listing,
+    PassRecord,
+    Progress,
+    Start,
+    Verdict,
+    encode,
+)
 from longwatch.workflows import report, schedule
-from longwatch.workflows.dispatch import Overgrown, TemporalEngine, run_is_long
+from longwatch.workflows.dispatch import TemporalEngine, run_is_long
 from longwatch.workflows.inputs import read_start
-from longwatch.workflows.passes import Pass, Refused
+from longwatch.workflows.passes import Overgrown, Pass, Refused
 from longwatch.workflows.schedule import Deadline
 
 _LARGEST_DETAILS = 64 * 1024
@@ -33,35 +45,51 @@ class Loop:
         self._start = Start()
         self._state = KeyState()
         self._told_to_suspend: bool | None = None
-        self._running: list[Cause] | None = None
         self._listed: Listing | None = None
 
     def wake(self, causes: list[Cause], seen_at: float | None = None) -> None:
-        # In mid-pass the clock may read differently on replay, so the pass's end sets the time instead.
-        schedule.wake(self._state, causes, workflow.time() if self._running is None else None, seen_at)
+        schedule.wake(self._state, causes, workflow.time(), seen_at)
 
     def suspend(self, suspended: bool) -> None:
         self._state.suspended = self._told_to_suspend = suspended
 
     def status(self) -> dict[str, Any]:
-        return report.status(self._controller, self._start.key, self._state, self._running, self._due())
+        return report.status(self._controller, self._start.key, self._state, self._due())
 
     async def run(self, arguments: Sequence[Any], reconcile: Callable[[Pass], Awaitable[Verdict]]) -> None:
         self._restore(arguments)
         state = self._state
         elapsed: Deadline | None = None
         while True:
+            if state.running:
+                await self._run_pass(state.running, reconcile)
             deadline = self._due()
             self._publish(deadline)
-            if report.current_state(state, running=False) == "gone":
+            if report.current_state(state) == "gone":
+                if await self._woken_after_last_writes():
+                    continue
                 return
             if run_is_long():
                 self._continue_as_new()
             if deadline and (deadline == elapsed or deadline.at <= workflow.time()):
-                await self._run_pass(deadline, reconcile)
+                schedule.begin_pass(state, deadline, workflow.time())
                 elapsed = None
             else:
                 elapsed = await self._wait(deadline)
+
+    async def _woken_after_last_writes(self) -> bool:
+        """Let a last pass's record reach the history before completing.
+
+        Its own writes often cause a signal, which fails a completing workflow task and its local steps too.
+        """
+        if self._state.recent[-1].write_count:
+            with suppress(TimeoutError):
+                await workflow.wait_condition(
+                    lambda: report.current_state(self._state) != "gone",
+                    timeout=1,
+                    timeout_summary="Wait for last events before completing",
+                )
+        return report.current_state(self._state) != "gone"
 
     def _restore(self, arguments: Sequence[Any]) -> None:
         own_id = workflow.info().workflow_id
@@ -83,8 +111,6 @@ class Loop:
             schedule.wake(early, [Cause("manual", "workflow started")], workflow.time())
 
     def _due(self) -> Deadline | None:
-        if self._running is not None:
-            return None
         return schedule.next_deadline(self._state, self._start.window, self._start.wait_first)
 
     async def _wait(self, deadline: Deadline | None) -> Deadline | None:
@@ -105,48 +131,43 @@ class Loop:
             return deadline
         return None
 
-    async def _run_pass(self, deadline: Deadline, reconcile: Callable[[Pass], Awaitable[Verdict]]) -> None:
-        state, started = self._state, workflow.time()
-        seen_at, details = state.seen_at, deepcopy(state.details)
-        self._running = causes = schedule.begin_pass(state, deadline, started)
-        workflow.set_current_details(report.details(state, causes, None))
-        current = Pass(TemporalEngine(self._controller), self._start, state, causes)
+    async def _run_pass(self, progress: Progress, reconcile: Callable[[Pass], Awaitable[Verdict]]) -> None:
+        details = deepcopy(self._state.details)
+        workflow.set_current_details(report.details(self._state, None))
+        current = Pass(TemporalEngine(self._controller), self._start, self._state, progress)
         try:
             verdict = await current.run(lambda: reconcile(current))
         except Refused as refusal:
             raise ApplicationError(str(refusal), type="InvalidKey", non_retryable=True) from None
         except Overgrown:
             self._keep_details(details)
-            schedule.wake(state, causes, started, seen_at)
             self._continue_as_new()
         if not self._keep_details(details):
             verdict = Verdict("failed", f"`details` must be plain JSON of at most {_LARGEST_DETAILS} bytes")
-        self._running = None
-        self._record(current.effects, verdict, causes, started, seen_at)
+        self._record(progress, verdict)
 
     def _keep_details(self, before: dict[str, Any]) -> bool:
         """Details that could not be carried over continue-as-new would wedge the workflow."""
         try:
             encoded = json.dumps(self._state.details, allow_nan=False, ensure_ascii=False).encode()
-        except (TypeError, ValueError):
+            encode(KeyState(details=self._state.details))
+        except (TypeError, ValueError, RecursionError):
             encoded = None
         fits = encoded is not None and len(encoded) <= _LARGEST_DETAILS
         self._state.details = json.loads(encoded) if encoded and fits else before
         return fits
 
-    def _record(
-        self, effects: Effects, verdict: Verdict, causes: list[Cause], started: float, seen_at: float | None
-    ) -> None:
-        state, now = self._state, workflow.time()
+    def _record(self, progress: Progress, verdict: Verdict) -> None:
+        state, effects, now = self._state, progress.effects, workflow.time()
         if verdict.outcome == "failed":
             # A pass that failed may not have got far enough to see them again.
             add_effects(effects, Effects(faults=state.faults, fault_ids=state.fault_ids))
         state.faults, state.fault_ids = effects.faults, effects.fault_ids
         record = PassRecord(
             number=state.passes + 1,
-            started_at=started,
-            seconds=round(now - started, 3),
-            causes=causes,
+            started_at=progress.started_at,
+            seconds=round(now - progress.started_at, 3),
+            causes=progress.causes,
             outcome=verdict.outcome,
             message=verdict.message,
             writes=effects.writes,
@@ -155,10 +176,10 @@ class Loop:
         schedule.end_pass(state, record, verdict, now, workflow.random().random())
         if not workflow.unsafe.is_replaying():
             with workflow.unsafe.sandbox_unrestricted():
-                _announce(self._controller, self._start.key, record, seen_at)
+                _announce(self._controller, self._start.key, record, progress.seen_at)
 
     def _publish(self, deadline: Deadline | None) -> None:
-        workflow.set_current_details(report.details(self._state, None, deadline))
+        workflow.set_current_details(report.details(self._state, deadline))
         listing = report.listing(self._start.key, self._state)
         if listing != self._listed:
             self._listed = listing

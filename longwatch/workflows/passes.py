@@ -3,28 +3,47 @@
 Nothing here touches Temporal, so `longwatch plan` runs the very same pass.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
-from longwatch.records import add_effects
+from longwatch.records import add_effects, combine_verdicts
 from longwatch.signatures import Step, signature_of
 from longwatch.text import explain, first_and_count
-from longwatch.wire import Cause, Effects, KeyState, Start, StepRequest, StepResult, Verdict
+from longwatch.wire import Effects, KeyState, Progress, Start, StepRequest, StepResult, Verdict, checked_size
 
+# Replay depends on these limits: change one only behind `workflow.patched`.
 _RESTARTS = 2
+_RUNS_PER_ROUND = 3
 # Local steps' results reach Temporal together, in one message of at most 4 MiB.
 _LOCAL_STEPS = 16
 _LOCAL_BYTES = 1024 * 1024
+# About ten minutes of backoff: in a rollout, only the old workers may lack a namespace.
+_FAILURES_OUTSIDE = 10
 
 
 class StepFailed(Exception):
-    """A step or a called activity raised or timed out. Left uncaught, it fails the pass, which is retried."""
+    """A step or a called activity raised or timed out. Left uncaught, it fails the pass, which is retried.
+
+    Attributes:
+        timed_out: No answer came in time, so the work may or may not have been done.
+    """
+
+    def __init__(self, message: str, *, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.timed_out = timed_out
 
 
+# These end a round from inside a step, past the `except Exception` of the controller's own code.
 class Refused(BaseException):
-    """The key can never be served, so its workflow ends. A pass's `except Exception` must not see this."""
+    """The key cannot be served, so its workflow ends."""
+
+
+class Overgrown(BaseException):
+    """The history grew too long in mid-pass. The round begins again in the next run."""
 
 
 class _Stale(BaseException):
@@ -47,23 +66,29 @@ class Engine(Protocol):
 
     async def call(self, activity: str, argument: Any, task_queue: str, timeout: timedelta) -> Any: ...
 
-    async def sleep(self, duration: timedelta, summary: str) -> None: ...
+    async def sleep(self, duration: timedelta, summary: str) -> None:
+        """Ends early if the history becomes overgrown."""
+
+    def is_overgrown(self) -> bool: ...
 
     def now(self) -> datetime: ...
 
 
 class Pass:
     _planned_at: float | None
+    # Remembered as well as raised, since `gather` and task groups swallow or wrap exceptions.
+    _interruption: BaseException | None
 
-    def __init__(self, engine: Engine, start: Start, state: KeyState, causes: list[Cause]) -> None:
-        self.engine, self.start, self.state, self.causes = engine, start, state, causes
-        self.effects = Effects()
-        self._first_round = True
+    def __init__(self, engine: Engine, start: Start, state: KeyState, progress: Progress) -> None:
+        self.engine, self.start, self.state, self.progress = engine, start, state, progress
+        self.effects = progress.effects
+        self._first_round = not (progress.cursors or progress.outgrown)
         self._steps = self._bytes = 0
+        self._under_way: list[asyncio.Event] = []
         self._begin_round()
 
     async def run(self, reconcile: Callable[[], Awaitable[Verdict]]) -> Verdict:
-        restarts = 0
+        progress, restarts = self.progress, 0
         while True:
             verdict = await self._run_round(reconcile)
             if self._stale and restarts < _RESTARTS:
@@ -71,14 +96,24 @@ class Pass:
             else:
                 if self._stale:
                     self._note_error(self._stale)
+                progress.verdict = combine_verdicts(progress.verdict, verdict)
                 if not self._more:
-                    break
+                    return self._conclude(progress.verdict)
                 # Moving on after a failure is what keeps objects that always fail from hiding the rest.
-                self.state.cursors, restarts = self.state.cursors | self._cursors, 0
+                progress.cursors, progress.outgrown, restarts = progress.cursors | self._cursors, 0, 0
             self._first_round = False
             self._begin_round()
-        self.state.cursors = {}
-        return self._conclude(verdict)
+
+    async def call(self, activity: str, argument: Any, task_queue: str, timeout: timedelta) -> Any:
+        checked_size(argument, f"the argument of {activity}")
+        with self._waiting():
+            return await self.engine.call(activity, argument, task_queue, timeout)
+
+    async def sleep(self, duration: timedelta, summary: str) -> None:
+        self._slept = True
+        with self._waiting():
+            await self.engine.sleep(duration, summary)
+        self._stop_if_interrupted()
 
     async def step(
         self,
@@ -111,6 +146,7 @@ class Pass:
         slow: bool = False,
         summary: str = "",
     ) -> Any:
+        checked_size(arguments, f"the argument of {name}")
         failing = self.state.failures > 0
         self._steps += 1
         small = self._steps <= _LOCAL_STEPS and self._bytes < _LOCAL_BYTES
@@ -122,14 +158,15 @@ class Pass:
             may_write=may_write,
             planned_at=self._planned_at if may_write and not rereads else None,
             retrying=failing or not self._first_round,
-            cursors=self.state.cursors,
+            cursors=self.progress.cursors,
             fault_ids=list(dict.fromkeys(self.state.fault_ids + self.effects.fault_ids)),
         )
         summary = summary or name.replace("_", " ").capitalize()
-        result = await self.engine.run_step(Dispatch(name, summary, local, failing), request)
+        with self._waiting():
+            result = await self.engine.run_step(Dispatch(name, summary, local, failing), request)
         self._absorb(result)
         if result.stopped:
-            raise {"stale": _Stale, "refused": Refused}.get(result.stopped, StepFailed)(result.error)
+            self._raise_for(result)
         if not may_write:
             self._planned_at = result.finished_at
         return result.value
@@ -139,15 +176,59 @@ class Pass:
         self._cursors: dict[str, str] = {}
         self._more = False
         self._stale = ""
+        self._slept = False
+        self._interruption = None
 
     async def _run_round(self, reconcile: Callable[[], Awaitable[Verdict]]) -> Verdict:
+        verdict = Verdict("failed")
         try:
-            return await reconcile()
-        except _Stale as stale:
-            self._stale = str(stale)
-        except Exception as error:
+            verdict = await reconcile()
+        except* (Refused, Overgrown, _Stale):
+            pass
+        except* Exception as errors:
+            error = errors.exceptions[0]
             self._note_error(str(error) if isinstance(error, StepFailed) else explain(error))
-        return Verdict("failed")
+        # Steps that ran beside a failed one must not run on into the next pass.
+        while self._under_way:
+            await self._under_way[0].wait()
+        if isinstance(self._interruption, _Stale):
+            self._stale = str(self._interruption)
+        elif isinstance(self._interruption, Overgrown):
+            self.progress.outgrown += not self._slept
+            if self.progress.outgrown < _RUNS_PER_ROUND:
+                raise self._interruption
+            self._more = False
+            self._note_error("the pass's steps outgrow a workflow run; cap its plans with ctx.batch()")
+        elif self._interruption:
+            raise self._interruption
+        return verdict
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self._stop_if_interrupted()
+        self._under_way.append(finished := asyncio.Event())
+        try:
+            yield
+        finally:
+            self._under_way.remove(finished)
+            finished.set()
+
+    def _stop_if_interrupted(self) -> None:
+        if not self._interruption and self.engine.is_overgrown():
+            self._interruption = Overgrown()
+        if self._interruption:
+            raise self._interruption
+
+    def _raise_for(self, result: StepResult) -> NoReturn:
+        if result.stopped == "refused" or (
+            result.stopped == "outside" and self.state.failures >= _FAILURES_OUTSIDE
+        ):
+            self._interruption = Refused(result.error)
+        elif result.stopped == "stale":
+            self._interruption = self._interruption or _Stale(result.error)
+        else:
+            raise StepFailed(result.error, timed_out=result.stopped == "timeout")
+        raise self._interruption
 
     def _absorb(self, result: StepResult) -> None:
         add_effects(self.effects, result.effects)

@@ -30,9 +30,9 @@ def resting_state(state: KeyState) -> str:
     return "stalled" if outcome == "stalled" or state.faults else "idle"
 
 
-def current_state(state: KeyState, running: bool) -> str:
+def current_state(state: KeyState) -> str:
     resting = resting_state(state)
-    if running and not state.suspended:
+    if state.running and not state.suspended:
         return "running"
     return "pending" if state.pending and resting in ("idle", "gone") else resting
 
@@ -48,18 +48,16 @@ def listing(key: str, state: KeyState) -> Listing:
     return Listing(key, resting_state(state), state.passes, last_pass, error_of(state))
 
 
-def status(
-    controller: str, key: str, state: KeyState, running: list[Cause] | None, deadline: Deadline | None
-) -> dict[str, Any]:
+def status(controller: str, key: str, state: KeyState, deadline: Deadline | None) -> dict[str, Any]:
     return {
         "controller": controller,
         "key": key,
-        "state": current_state(state, running is not None),
+        "state": current_state(state),
         "passes": state.passes,
         "failures": state.failures,
         "error": error_of(state),
         "next_deadline": timestamp(deadline.at) if deadline else None,
-        "running": [asdict(cause) for cause in running or ()],
+        "running": [asdict(cause) for cause in state.running.causes] if state.running else [],
         "pending": [asdict(cause) for cause in state.pending],
         "faults": [asdict(fault) for fault in state.faults],
         "details": state.details,
@@ -67,14 +65,14 @@ def status(
     }
 
 
-def details(state: KeyState, running: list[Cause] | None, deadline: Deadline | None) -> str:
+def details(state: KeyState, deadline: Deadline | None) -> str:
     """Markdown for the Web UI, which keeps line breaks. Whatever came from outside stands in a code span."""
     failures = f", {state.failures} failed passes in a row" if state.failures > 1 else ""
-    lines = [f"**State:** {current_state(state, running is not None)}{failures}"]
+    lines = [f"**State:** {current_state(state)}{failures}"]
     if error := error_of(state):
         lines.append(f"**Error:** {code_span(error)}")
-    if running is not None:
-        lines.append(f"**This pass was woken by:** {_causes(running)}")
+    if state.running:
+        lines.append(f"**This pass was woken by:** {_causes(state.running.causes)}")
     elif deadline:
         lines.append(f"**Next pass:** {_moment(deadline.at)}, after {_WAITING_FOR[deadline.reason]}")
     else:

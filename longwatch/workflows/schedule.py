@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from longwatch.records import merge_causes
-from longwatch.wire import Cause, KeyState, PassRecord, Verdict
+from longwatch.wire import Cause, KeyState, PassRecord, Progress, Verdict
 
 LONGEST_BACKOFF = 300.0
 PASSES_REMEMBERED = 10
@@ -17,17 +17,18 @@ class Deadline:
     reason: str  # "window", "timer" or "retry"
 
 
-def wake(state: KeyState, causes: list[Cause], now: float | None, seen_at: float | None = None) -> None:
+def wake(state: KeyState, causes: list[Cause], now: float, seen_at: float | None = None) -> None:
     """Note a wake-up. Only the first since the last pass sets a time, so none pushes the deadline back."""
     state.pending = merge_causes(state.pending, causes)
-    if state.pending_since is None:
+    # In mid-pass the clock may read differently on replay, so the end of the pass sets the time instead.
+    if state.pending_since is None and not state.running:
         state.pending_since = now
     if state.seen_at is None:
         state.seen_at = seen_at
 
 
 def next_deadline(state: KeyState, window: float, wait_first: bool) -> Deadline | None:
-    if state.suspended:
+    if state.suspended or state.running:
         return None
     deadlines = []
     if state.pending_since is not None:
@@ -40,21 +41,22 @@ def next_deadline(state: KeyState, window: float, wait_first: bool) -> Deadline 
     return min(deadlines, key=lambda deadline: deadline.at, default=None)
 
 
-def begin_pass(state: KeyState, deadline: Deadline, now: float) -> list[Cause]:
-    """Take every pending wake-up, and return the causes of the pass."""
+def begin_pass(state: KeyState, deadline: Deadline, now: float) -> Progress:
+    """Take every pending wake-up as a cause of the pass."""
     causes = state.pending
     if deadline.reason != "window":
         causes = merge_causes(causes, [Cause(deadline.reason)])
-    if state.failures:
+    if state.failures and state.recent:
         # What woke a failed pass has not been served yet.
         causes = merge_causes([c for c in state.recent[-1].causes if c.kind != "retry"], causes)
+    state.running = Progress(causes, now, state.seen_at)
     state.pending, state.pending_since, state.seen_at, state.timer_at = [], None, None, None
     state.last_start = now
-    return causes
+    return state.running
 
 
 def end_pass(state: KeyState, record: PassRecord, verdict: Verdict, now: float, jitter: float) -> None:
-    state.passes = record.number
+    state.passes, state.running = record.number, None
     state.pending_since = now if state.pending else None
     state.recent = [*state.recent, record][-PASSES_REMEMBERED:]
     state.failures = state.failures + 1 if verdict.outcome == "failed" else 0

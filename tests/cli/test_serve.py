@@ -55,6 +55,7 @@ async def test_a_worker_killed_during_the_cooldown_is_replaced_by_one_that_runs_
         ("run --controllers cordn", {}, "unknown controller 'cordn'; choose "),
         ("run --controllers nowhere:hello", {}, "cannot import nowhere"),
         ("run --controllers cordon --namespaces=", {}, "is not the name of a namespace"),
+        ("run --controllers cordon", {"LONGWATCH_NAMESPACES": ""}, "is not the name of a namespace"),
         ("run --controllers cordon --kubeconfig /no/such/file", {}, "/no/such/file"),
         ("run --controllers cordon", {"TEMPORAL_NAMESPACE": "absent"}, "has no namespace 'absent'"),
     ],

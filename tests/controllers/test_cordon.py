@@ -85,7 +85,7 @@ async def test_a_node_cordoned_before_the_start_is_served_until_it_is_deleted(
     kube, harness, namespace, node, web
 ):
     await set_cordon(kube, node)
-    await harness.start(cordon)
+    await harness.start(cordon, namespaces=[namespace])
     await eventually(lambda: disruption_target(kube, namespace, "web-1"))
     await kube.delete(NODE, node)
     await harness.client.get_workflow_handle(f"{harness.instance}/cordon/{node}").result()
@@ -96,7 +96,7 @@ async def test_each_autoscaler_is_written_once_per_pass_and_each_pod_once(
 ):
     for number in range(2, 31):
         await create_pod(kube, namespace, f"web-{number}", node)
-    await harness.start(cordon.configured(cooldown="1s"))
+    await harness.start(cordon.configured(cooldown="1s"), namespaces=[namespace])
     await set_cordon(kube, node)
 
     second, first = (await after_passes(harness, node, 2))["recent"][-2:]
@@ -105,8 +105,19 @@ async def test_each_autoscaler_is_written_once_per_pass_and_each_pod_once(
     assert [cause["kind"] for cause in second["causes"]] == ["timer"]
 
 
-async def test_heartbeats_and_its_own_writes_wake_nothing(kube, harness, node, web):
-    await harness.start(cordon)
+async def test_a_pod_that_changed_since_the_read_is_marked_by_the_next_pass(
+    api, kube, harness, namespace, node, web
+):
+    await harness.start(cordon, kubeconfig=api.kubeconfig, namespaces=[namespace])
+    api.fail(409, resource="pods/status")
+    await set_cordon(kube, node)
+    second, first = (await after_passes(harness, node, 2))["recent"][-2:]
+    assert first["writes"] == [f"patch EvictionAutoScaler {namespace}/web"]
+    assert second["writes"][0] == f"patch Pod/status {namespace}/web-1"
+
+
+async def test_heartbeats_and_its_own_writes_wake_nothing(kube, harness, namespace, node, web):
+    await harness.start(cordon, namespaces=[namespace])
     await set_cordon(kube, node)
     await after_passes(harness, node)
     for second in range(5):
@@ -123,7 +134,7 @@ async def test_a_new_autoscaler_a_new_budget_and_a_changed_selector_are_seen_at_
         await create_pod(kube, namespace, app, node, {"app": app})
     await create_budget(kube, namespace, "a")
     await create_autoscaler(kube, namespace, "b")
-    await harness.start(cordon)
+    await harness.start(cordon, namespaces=[namespace])
     await set_cordon(kube, node)
     assert (await after_passes(harness, node))["recent"][0]["write_count"] == 0
 
@@ -144,7 +155,7 @@ async def test_a_null_selector_matches_no_pod_and_an_empty_one_every_pod(
     await create_pod(kube, namespace, "any", node, {"x": "y"})
     await create_budget(kube, namespace, selector=selector)
     await create_autoscaler(kube, namespace)
-    await harness.start(cordon)
+    await harness.start(cordon, namespaces=[namespace])
     await set_cordon(kube, node)
     await after_passes(harness, node)
     assert bool(await disruption_target(kube, namespace, "any")) is marked
@@ -157,7 +168,7 @@ async def test_a_namespace_that_opts_out_or_is_unclear_is_left_alone_until_it_ch
         await kube.patch(NAMESPACE, namespace, None, {"metadata": {"annotations": {ENABLE: value}}})
 
     await annotate("false")
-    await harness.start(cordon)
+    await harness.start(cordon, namespaces=[namespace])
     await set_cordon(kube, node)
     assert (await after_passes(harness, node))["recent"][0]["write_count"] == 0
 
@@ -177,7 +188,7 @@ async def test_finished_and_terminating_pods_are_skipped(kube, harness, namespac
     await kube.patch(POD, "web-1", namespace, {"status": {"phase": "Succeeded"}}, subresource="status")
     await create_pod(kube, namespace, "leaving", node)
     await kube.delete(POD, "leaving", namespace, grace_period=600)
-    await harness.start(cordon)
+    await harness.start(cordon, namespaces=[namespace])
     await set_cordon(kube, node)
     assert (await after_passes(harness, node))["recent"][0]["write_count"] == 0
 
@@ -187,7 +198,7 @@ async def test_a_jobs_pod_counts_as_an_eviction_but_gets_no_condition(kube, harn
     await create_pod(kube, namespace, "batch-1", node, ownerReferences=[job])
     await create_budget(kube, namespace)
     await create_autoscaler(kube, namespace)
-    await harness.start(cordon)
+    await harness.start(cordon, namespaces=[namespace])
     await set_cordon(kube, node)
     assert (await eventually(lambda: last_eviction(kube, namespace)))["podName"] == "batch-1"
     assert not await disruption_target(kube, namespace, "batch-1")
@@ -216,7 +227,7 @@ async def test_anothers_true_condition_is_kept_and_a_false_one_is_replaced(
     for name, condition in (("web-1", theirs), ("web-2", lapsed)):
         patch = {"status": {"conditions": [{"type": "Ready", "status": "True"}, condition]}}
         await kube.patch(POD, name, namespace, patch, subresource="status")
-    await harness.start(cordon)
+    await harness.start(cordon, namespaces=[namespace])
     await set_cordon(kube, node)
     await after_passes(harness, node)
 

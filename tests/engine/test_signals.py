@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+from contextlib import suppress
 
 import pytest
 from temporalio.api.common.v1 import Payload
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RawValue
+from temporalio.service import RPCError
 
 from longwatch import Watch
 from longwatch.kube import NODE
@@ -122,7 +124,6 @@ async def test_a_workflow_started_by_hand_with_a_bad_key_is_refused_before_any_r
         ("a/long", ["a/" + "x" * 254], "at most 253 characters"),
         ("a/mine", ["a/theirs"], "its workflow id must be"),
         ("a/list", [[1]], "the input must be absent or the key"),
-        ("kube-system/other", [], "limited to the namespaces"),
     ]:
         with pytest.raises(WorkflowFailureError) as failure:
             await (await start_by_hand(script, key, *arguments)).result()
@@ -133,6 +134,20 @@ async def test_a_workflow_started_by_hand_with_a_bad_key_is_refused_before_any_r
     with pytest.raises(WorkflowFailureError) as failure:
         await stray.result()
     assert f"must be {script.harness.instance}/script/<key>" in str(failure.value.cause)
+    assert not api.requests
+
+
+async def test_a_key_outside_the_workers_namespaces_is_retried_for_a_rollouts_sake_and_then_ended(
+    api, script
+):
+    await script.start(watcher=False, kubeconfig=api.kubeconfig, namespaces=["elsewhere"])
+    handle = await start_by_hand(script, script.key())
+    for failures in range(1, 11):
+        assert "limited to the namespaces elsewhere" in (await script.status(passes=failures))["error"]
+        with suppress(RPCError):
+            await handle.signal("reconcile")
+    with pytest.raises(WorkflowFailureError):
+        await handle.result()
     assert not api.requests
 
 

@@ -2,18 +2,15 @@
 
 import asyncio
 import base64
-from datetime import timedelta
 
 import pytest
 from pydantic import BaseModel
 from structlog.testing import capture_logs
-from temporalio import workflow
 
-from longwatch import Context, KeyWorkflow, Right
+from longwatch import Gone, Right
 from longwatch.activities import guard
 from longwatch.kube import CONFIG_MAP, EVENT, SECRET
 from longwatch.signals import signal_with_start
-from longwatch.testing import eventually
 from tests.support.copier import copier
 from tests.support.scripted import RIGHTS
 
@@ -178,75 +175,22 @@ async def test_a_secret_that_does_not_fit_a_model_reaches_neither_the_history_no
     assert secret.encode() not in history
 
 
-async def oversized(ctx: Context) -> list[str]:
-    return ["x" * 1000] * 1100
+async def test_each_controller_writes_as_a_field_manager_of_its_own(kube, script, copies):
+    await script.start(namespaces=[script.namespace])
+    await copies.want(1, "x")
+    await copies.become(1, "x")
+    (entry,) = (await kube.get(CONFIG_MAP, "a-000", script.namespace))["metadata"]["managedFields"]
+    assert entry["manager"] == "longwatch-copier"
 
 
-async def large(ctx: Context) -> str:
-    return "x" * 900_000
+async def test_a_last_pass_keeps_its_record_though_its_own_write_wakes_the_key(script):
+    async def remove(ctx):
+        if await ctx.kube.delete(CONFIG_MAP, ctx.name, ctx.namespace):
+            # Long enough for the deletion's signal to arrive in mid-pass.
+            await asyncio.sleep(1)
+        return Gone()
 
-
-async def sneaky(ctx: Context) -> None:
-    await ctx.kube.delete(CONFIG_MAP, ctx.name, ctx.namespace)
-
-
-@workflow.defn(sandboxed=False)
-class Misbehaving(KeyWorkflow):
-    async def reconcile(self):
-        match self.key.rpartition("/")[2]:
-            case "oversized":
-                await self.read(oversized)
-            case "bulky":
-                for _ in range(3):
-                    await self.read(large)
-            case "sneaky":
-                await self.read(sneaky)
-            case "buggy":
-                raise TimeoutError
-            case "hoarding":
-                self.details["all"] = object()
-            case "unheard":
-                await self.call("absent", {}, task_queue="nobody", timeout=timedelta(seconds=1))
-            case "patient":
-                self.details["waits"] = self.details.get("waits", 0) + 1
-                await self.sleep(timedelta(hours=1))
-
-
-async def test_mistakes_in_a_workflow_fail_the_pass_and_name_the_cause(script):
-    says = {
-        "oversized": "over the limit of 1 MiB; cap its plan with ctx.batch()",
-        "sneaky": "a read step tried to delete ConfigMap",
-        "buggy": "TimeoutError",
-        "hoarding": "`details` must be plain JSON",
-        "unheard": "absent on task queue nobody timed out",
-    }
-    script.declare(workflow=Misbehaving, steps=[oversized, sneaky])
+    script.action = remove
     await script.start()
-    for name in says:
-        await script.put(name)
-    for name, text in says.items():
-        assert text in (await script.status(name))["error"]
-    assert await script.names() == set(says)
-
-
-async def test_large_plans_stop_running_locally_before_they_overfill_one_workflow_task(script):
-    script.declare(workflow=Misbehaving, steps=[large])
-    await script.start()
-    await script.put("bulky")
-    await script.status("bulky", state="idle")
-    (run, *_) = await eventually(script.runs)
-    assert sum(event.HasField("marker_recorded_event_attributes") for event in run.events) == 2
-
-
-async def test_a_flood_of_signals_during_a_long_wait_rolls_the_run_over_in_mid_pass(script):
-    script.declare(workflow=Misbehaving, steps=[])
-    await script.start()
-    await script.put("patient")
-    await script.status("patient", passes=0, state="running")
-
-    async def began_again():
-        await asyncio.gather(*(script.handle("patient").signal("filler") for _ in range(50)))
-        return (await script.status("patient", passes=0))["details"] == {"waits": 2}
-
-    await eventually(began_again, 120)
-    assert [cause["kind"] for cause in (await script.status("patient", passes=0))["running"]] == ["event"]
+    await script.put()
+    assert (await script.status(state="gone"))["recent"][-1]["writes"] == [f"delete ConfigMap {script.key()}"]

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from structlog.testing import capture_logs
 
-from longwatch import Gone, Watch
+from longwatch import Gone, Watch, signals
 from longwatch.kube import CONFIG_MAP, CRD, SECRET, Kind, Kube, owner_reference
 from longwatch.testing import eventually
 from longwatch.watcher import Watcher
@@ -80,13 +80,12 @@ async def test_an_owned_object_wakes_its_controlling_owner(kube, script):
     assert {seen.key for seen in script.passes} == {script.key("parent")}
 
 
-async def test_a_key_function_that_raises_is_reported_and_other_objects_carry_on(script):
-    script.declare(watches=[script.watch(keys=lambda obj, _: [script.key(obj["data"]["to"])])])
+async def test_a_key_function_that_raises_is_reported_and_other_objects_and_keys_carry_on(script):
+    script.declare(watches=[script.watch(keys=lambda obj, _: map(script.key, obj["data"]["to"].split()))])
     await script.start()
     with capture_logs() as logs:
         await script.put("broken", n=1)
-        await script.put("hostile", to="../secrets")
-        await script.put("sound", to="a")
+        await script.put("hostile", to="../secrets a")
         await script.status()
     errors = {line["object"]: line["error"] for line in logs if line["log_level"] == "error"}
     assert errors[script.key("broken")] == "KeyError: 'to'"
@@ -108,7 +107,7 @@ async def test_a_relist_reveals_a_missed_delete_and_a_replaced_object_and_wakes_
     await script.put("replaced", n=1)
     gap.release()
 
-    causes = [(await script.status(name, passes=2))["recent"][0]["causes"][0] for name in names]
+    causes = [(await script.status(name, passes=2))["recent"][-2]["causes"][0] for name in names]
     assert [(cause["kind"], cause["reason"]) for cause in causes] == [
         ("event", f"ConfigMap {script.key('deleted')} left the selection {script.label}"),
         ("event", f"ConfigMap {script.key('replaced')} replaced"),
@@ -200,11 +199,9 @@ async def test_it_is_ready_only_after_its_first_lists(api, harness, script):
         await asyncio.wait([task])
 
 
-async def test_a_missing_crd_idles_its_controller_alone_until_it_is_installed_and_again_after_its_removal(
-    kube, harness, script
-):
+def new_kind(script):
     kind = Kind(f"{script.label}.example.com/v1", "Late", "lates")
-    schema = {"openAPIV3Schema": {"type": "object"}}
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     crd = {
         "metadata": {"name": f"lates.{kind.group}"},
         "spec": {
@@ -214,6 +211,38 @@ async def test_a_missing_crd_idles_its_controller_alone_until_it_is_installed_an
             "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
         },
     }
+    return kind, crd
+
+
+async def test_an_object_nested_too_deeply_to_parse_hides_no_other(stack, kube, script):
+    kind, crd = new_kind(script)
+    await kube.create(CRD, crd)
+    await asyncio.to_thread(stack.kubectl, "wait", "--for=condition=Established", f"crd/lates.{kind.group}")
+    for name, depth in (("plain", 1), ("deep", 300), ("deeper", 1500)):
+        body = json.dumps(
+            {"apiVersion": kind.api_version, "kind": "Late", "metadata": {"name": name}, "spec": "?"}
+        )
+        body = body.replace('"?"', '{"a]":' * depth + '"\\"{"' + "}" * depth)
+        path = f"/apis/{kind.api_version}/namespaces/{script.namespace}/lates"
+        await asyncio.to_thread(stack.kubectl, "create", "--raw", path, "-f", "-", input=body)
+    script.declare(watches=[Watch(kind, fields=["spec"])])
+    await script.start()
+    await eventually(lambda: len(script.passes) == 3)
+    await kube.delete(CRD, crd["metadata"]["name"])
+
+
+async def test_resyncs_go_on_while_workflows_cannot_be_listed(script, monkeypatch):
+    # A query that the real server refuses.
+    monkeypatch.setattr(signals, "_quoted", lambda text: "'")
+    await script.put()
+    await script.start(resync=timedelta(seconds=1))
+    assert kinds((await script.status(passes=2))["recent"][0]) == ["resync"]
+
+
+async def test_a_missing_crd_idles_its_controller_alone_until_it_is_installed_and_again_after_its_removal(
+    kube, harness, script
+):
+    kind, crd = new_kind(script)
     relaxed = script.declare("relaxed", watches=[script.watch(), Watch(kind, optional=True)])
     strict = script.declare("strict", watches=[script.watch(), Watch(kind)])
     with capture_logs() as logs:

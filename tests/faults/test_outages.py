@@ -44,7 +44,7 @@ async def test_events_during_a_temporal_outage_take_no_memory_and_all_converges(
 ):
     process = await processes.start("run", *copies.flags)
     names = [f"key{number}" for number in range(20)]
-    # Keeping each event's 4 KB would take more than the growth allowed.
+    # Keeping each version's 4 KB would take more than the growth allowed.
     padding = "x" * 4096
 
     async def edit(rounds):

@@ -15,7 +15,7 @@ from longwatch import Controller
 from longwatch.cli import longwatch as command_line
 from longwatch.declaration import key_shape
 from longwatch.signals import workflow_class
-from longwatch.wire import Cause, Fault, KeyState, PassRecord
+from longwatch.wire import Cause, Fault, KeyState, PassRecord, Progress
 from longwatch.workflows import report
 
 PINNED = Path(__file__).with_name("surface.txt")
@@ -30,6 +30,13 @@ def public_names():
             yield f"{module.__name__}.{name}", value
             if inspect.isclass(value) and not hasattr(value, "__origin__"):
                 ours = [base for base in reversed(value.__mro__) if base.__module__.startswith("longwatch")]
+                for base in (
+                    base for base in ours if "__init__" in vars(base) and not dataclasses.is_dataclass(base)
+                ):
+                    for key in re.findall(
+                        r"self\.([a-z]\w*)(?=,.* = |:.* = | = )", inspect.getsource(base.__init__)
+                    ):
+                        yield f"{module.__name__}.{name}.{key}", None
                 members = {key: member for base in ours for key, member in vars(base).items()}
                 for key, member in members.items():
                     member = getattr(member, "__func__", member)
@@ -90,7 +97,8 @@ def _messages():
 def _full_status():
     causes = [Cause("event")]
     state = KeyState(pending=causes, faults=[Fault("", "", "")], recent=[PassRecord(1, 0, 0, causes, "done")])
-    return report.status("", "", state, causes, None)
+    state.running = Progress(causes)
+    return report.status("", "", state, None)
 
 
 def _paths(value, prefix=""):

@@ -1,7 +1,13 @@
+import asyncio
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longwatch.records import merge_causes
+from longwatch.controllers import cordon
+from longwatch.records import combine_verdicts, merge_causes
+from longwatch.testing import eventually
+from longwatch.watching.wakeups import Wakeups
 from longwatch.wire import Cause, KeyState, PassRecord, Verdict
 from longwatch.workflows import schedule
 
@@ -10,7 +16,7 @@ seeded = settings(derandomize=True, max_examples=200, deadline=None)
 
 
 def run_pass(state, now, verdict, window=1):
-    causes = schedule.begin_pass(state, schedule.next_deadline(state, window, False), now)
+    causes = schedule.begin_pass(state, schedule.next_deadline(state, window, False), now).causes
     schedule.end_pass(state, PassRecord(state.passes + 1, now, 0, causes, verdict.outcome), verdict, now, 0)
     return causes
 
@@ -64,3 +70,40 @@ def test_merged_causes_are_few_and_lose_no_kind_and_no_count(causes):
     assert len(merged) <= 5 + 2 * 3
     assert {cause.kind for cause in merged} == {cause.kind for cause in causes}
     assert sum(cause.count for cause in merged) == len(causes)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "combined"),
+    [
+        (Verdict("failed", "boom"), Verdict("gone"), Verdict("failed", "boom")),
+        (Verdict("again", "old", 5), Verdict("again", "new", 60), Verdict("again", "new", 5)),
+        (Verdict("again", "", 5), Verdict("done"), Verdict("again", "", 5)),
+        (Verdict("stalled", "why"), Verdict("again", "", 5), Verdict("stalled", "why", 5)),
+        (Verdict("again", "", 5), Verdict("gone"), Verdict("gone")),
+        (Verdict("gone"), Verdict("done"), Verdict("done")),
+    ],
+)
+def test_a_pass_of_several_rounds_keeps_the_gravest_outcome_and_the_soonest_timer(earlier, later, combined):
+    assert combine_verdicts(earlier, later) == combined
+
+
+async def test_wake_ups_that_cannot_be_sent_take_room_per_key_and_all_arrive_in_the_end():
+    sent, down = {}, True
+
+    async def send(controller, key, wake):
+        if down:
+            raise ConnectionError
+        sent[key] = wake
+
+    async def no_backlog():
+        return 0
+
+    wakeups = Wakeups(send, no_backlog)
+    running = asyncio.create_task(wakeups.run())
+    for number in range(10_000):
+        wakeups.wake(cordon, f"node-{number % 10}", Cause("event", f"change {number}"))
+        await asyncio.sleep(0)
+    down = False
+    await eventually(lambda: len(sent) == 10)
+    running.cancel()
+    assert all(len(wake.causes) <= 6 and sum(c.count for c in wake.causes) == 1000 for wake in sent.values())
