@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+import pytest
 from temporalio.client import WorkflowExecutionStatus
 
 from examples.planner import Planner as ExamplePlanner
@@ -95,6 +96,20 @@ async def test_the_workflow_stays_open_until_the_planner_acknowledges_the_deleti
     scene.planner.answer = None
     await scene.handle.result()
     assert story(scene)[-2:] == [("deleted", uid)] * 2
+
+
+@pytest.mark.parametrize("retired", [False, True])
+async def test_a_worker_with_no_planner_offers_a_deletion_to_the_last_one_and_completes(scene, retired):
+    await scene.start()
+    uid = await scene.create()
+    await scene.rested(1)
+    if retired:
+        await scene.planner.stop()
+    await scene.start(planner_task_queue="", planner_timeout="1s" if retired else "30s")
+    await scene.status(lambda status: not status["details"]["planner"])
+    await scene.delete()
+    await scene.handle.result()
+    assert story(scene)[1:] == ([] if retired else [("deleted", uid)])
 
 
 async def test_a_change_that_failed_and_was_undone_is_undone_at_the_planner_too(scene):
