@@ -121,6 +121,8 @@ async def _read(ctx: Context) -> World:
         world = replace(world, cordoned=frozenset(_by_name(nodes)))
         if not unresolved and (nodes or world.mid_drain()):
             world = await _with_pods(ctx, world)
+            if not world.knows_target():  # The displaced pods are another Deployment's.
+                world = await _with_owners(ctx, world)
     return world
 
 
@@ -137,7 +139,8 @@ async def _with_owners(ctx: Context, world: World) -> World:
     )
     in_use = {objects.replica_set_of(pod) for pod in world.pods}
     owners = {objects.owner_of(each, "Deployment") for each in replica_sets if _name(each) in in_use}
-    named = _by_name(deployments)
+    # Those already read stay as they were, so that none is newer than its autoscaler.
+    named = {**_by_name(deployments), **world.deployments}
     return replace(world, deployments=named, owners=frozenset(name for name in named if name in owners))
 
 

@@ -18,12 +18,23 @@ from longwatch.kube import (
     Json,
     Selector,
 )
-from longwatch.rules.eviction import ENABLE, EVICTION_AUTOSCALER, opted_in
-from longwatch.rules.surge_marks import HELD_BY, MARKER, ORIGINAL, SCALED_OBJECT, aimed_at, named_holders
+from longwatch.rules.eviction import ENABLE, EVICTION_AUTOSCALER
+from longwatch.rules.surge import is_enabled
+from longwatch.rules.surge_marks import (
+    HELD_BY,
+    MARKER,
+    ORIGINAL,
+    PAUSED,
+    PAUSED_REPLICAS,
+    SCALED_OBJECT,
+    aimed_at,
+    named_holders,
+)
 from longwatch.rules.surge_objects import FINALIZER, SurgeSettings, selector_of, target_of, template_labels
 from longwatch.workflows.surge import SurgeWorkflow
 
 _MARKS = ["metadata.labels", *(f"metadata.annotations[{name}]" for name in (MARKER, ORIGINAL, HELD_BY))]
+_PAUSES = [f"metadata.annotations[{name}]" for name in (PAUSED, PAUSED_REPLICAS)]
 
 
 def _key(obj: Json) -> str:
@@ -42,9 +53,8 @@ def _selectors(budgets: list[Json]) -> dict[str, Selector]:
 
 
 def _takes_part(namespace: str, cache: Cache) -> bool:
-    """Key functions see no settings, so a listed namespace is known by its EvictionAutoScalers."""
     with suppress(ValueError):
-        if (obj := cache.get(NAMESPACE, namespace)) and (said := opted_in(obj)) is not None:
+        if (said := is_enabled(cache.get(NAMESPACE, namespace), cache.settings(SurgeSettings))) is not None:
             return said
     return bool(cache.list(EVICTION_AUTOSCALER, namespace))
 
@@ -115,7 +125,7 @@ surge = Controller(
         ),
         Watch(
             SCALED_OBJECT,
-            fields=["spec.scaleTargetRef", "spec.minReplicaCount", "spec.maxReplicaCount", *_MARKS],
+            fields=["spec.scaleTargetRef", "spec.minReplicaCount", "spec.maxReplicaCount", *_MARKS, *_PAUSES],
             keys=_for_scaler,
             optional=True,
         ),

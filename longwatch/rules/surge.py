@@ -14,6 +14,7 @@ from longwatch.rules.surge_marks import (
     floor,
     hold,
     holder,
+    is_paused,
     release,
 )
 from longwatch.rules.surge_objects import SurgeSettings, World
@@ -29,6 +30,10 @@ class Clocks:
 
     quiet_since: float | None = None
     rescaled_at: float | None = None
+    unready_since: float | None = None
+    # Within a cooldown of `rescaled_at`: we surged again, and then that was reset too.
+    raised_again: bool = False
+    contested: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,14 +80,14 @@ def decide(world: World, settings: SurgeSettings, clocks: Clocks, now: float) ->
         return SurgePlan("the EvictionAutoScaler is being deleted", let_go() + unpinned, gone=True)
     if enabled is False:
         delete = replace(change_to(autoscaler, {}), verb="delete", part="end")
-        removal = [*unpinned, delete] if objects.is_generated(autoscaler) else []
-        return SurgePlan("the namespace opts out", let_go() + removal, gone=True)
+        removal = [delete] if objects.is_generated(autoscaler) else []
+        return SurgePlan("the namespace opts out", let_go() + unpinned + removal, gone=True)
     if objects.is_generated(autoscaler) and (covered := world.covered()) not in (None, target):
         assert covered
         changes = [*let_go(), objects.retarget(autoscaler, covered)]
         return SurgePlan(f"the budget now covers Deployment {covered}", changes)
     if obstacle := _unusable_target(world, autoscaler):
-        changes = let_go() + objects.set_status(autoscaler, now, obstacle)
+        changes = let_go() + unpinned + objects.set_status(autoscaler, now, obstacle)
         return SurgePlan(obstacle.message, changes, fault=obstacle.reason)
     assert target
     plan = _Sizing(world, workloads[target], settings, clocks, now, unclear).plan()
@@ -117,6 +122,8 @@ def _unusable_target(world: World, autoscaler: Json) -> Obstacle | None:
         return Obstacle("MissingTarget", f"there is no Deployment {name!r:.260}")
     if objects.is_generated(autoscaler) and not world.covered():
         return Obstacle("MissingTarget", "the budget covers no Deployment")
+    if name not in world.candidates():
+        return Obstacle("TargetNotCovered", f"the budget selects no pod of Deployment {name}")
     return None
 
 
@@ -151,6 +158,12 @@ class _Sizing:
         self.autoscaler, self.budget, self.deployment = world.autoscaler, world.budget, workload.deployment
         self.cooldown, self.displaced = settings.cooldown.total_seconds(), world.displaced()
         self.obstacle, self.surge = obstacle, workload.surge
+        self.pressed = bool(self.displaced) and objects.is_blocked(self.budget)
+        # The pods that a user has just asked for need time to count towards the budget.
+        self.just_rescaled = 0 <= now - (clocks.rescaled_at or 0) < self.cooldown
+        self.recent = (
+            replace(clocks, quiet_since=None, unready_since=None) if self.just_rescaled else Clocks()
+        )
         if len({scaler["kind"] == SCALED_OBJECT.name for scaler in workload.scalers}) == 2:
             message = "both a KEDA ScaledObject and a standalone HPA scale the Deployment; remove one"
             self.obstacle = Obstacle(UNSUPPORTED, message)
@@ -159,15 +172,20 @@ class _Sizing:
         name, surge = self.world.name, self.surge
         if self.workload.marked and not surge:
             # Clearing the marks wakes the key, and that pass starts from the new count.
-            changes = release(self.workload, name)
             message = f"keeping the count of {floor(self.workload.lever)} that someone else set"
-            return self._concluded(message, changes, self.cooldown, Clocks(rescaled_at=self.now))
+            clocks = replace(self.recent, rescaled_at=self.now, contested=self.recent.raised_again)
+            return self._concluded(message, release(self.workload, name), self.cooldown, clocks)
         grown = self._grown()
         if self.displaced:
             if not grown:
                 return self._concluded(f"pods on cordoned nodes: {self.displaced}", [], self.cooldown)
             message = f"surged from {grown.start} to {grown.count}; pods on cordoned nodes: {self.displaced}"
-            return self._concluded(message, self._held(grown), self.cooldown)
+            clocks = replace(self.recent, raised_again=self.just_rescaled, unready_since=self._unready(grown))
+            # Replicas that were reset under a raised floor are raised again, at most once per cooldown.
+            insist = floor(self.deployment) < (surge.count if surge else 0) and not self.just_rescaled
+            clocks = replace(clocks, rescaled_at=self.now) if insist else clocks
+            changes = self._held(grown, insist=insist and not self.obstacle)
+            return self._concluded(message, changes, self.cooldown, clocks, held=True)
         if surge and (not surge.holders or self.workload.held_by(name)):
             return self._cool_down(surge)
         if objects.unfinished_eviction(self.autoscaler) and (left := self._left_since(0)) > 0:
@@ -182,7 +200,7 @@ class _Sizing:
             message = "waiting for pods to be ready"
         if left > 0:
             message = f"surged from {surge.start} to {surge.count}; {message}"
-            return self._concluded(message, self._held(surge), left, Clocks(quiet_since=since))
+            return self._concluded(message, self._held(surge), left, Clocks(quiet_since=since), held=True)
         changes = release(self.workload, self.world.name)
         # The clock stays, or a failed write would start the cooldown again.
         return self._concluded("no surge is needed", changes, None, Clocks(quiet_since=since))
@@ -195,21 +213,24 @@ class _Sizing:
     def _grown(self) -> Surge | None:
         """The surge that the displaced pods call for, never below the one in force. Notes any obstacle."""
         surge, lever, replicas = self.surge, self.workload.lever, floor(self.deployment)
-        pressed = self.displaced and objects.is_blocked(self.budget)
         announced = objects.unfinished_eviction(self.autoscaler) and self._left_since(0) > 0
-        if self.obstacle or not replicas or not (pressed or announced):
+        if self.obstacle or not (self.pressed or (announced and replicas)):
             return surge
         start = max(floor(lever), replicas)
         base = surge or Surge(floor(lever), start, 0)
         if not base.holders and replicas > base.count:
             base = replace(base, start=start)  # Azure's surge counts from the floor, however many pods run.
         other_pods = self.world.other_pods(self.deployment)
+        # Replicas above an autoscaler's floor may be an earlier surge's, and must not be built upon.
+        settling = not surge and (self.just_rescaled or replicas > floor(lever))
         try:
+            self._check_scalable()
             allowed = allowance(self.deployment, base.start, self.settings.zero_surge_override)
-            if not pressed or (
-                not surge and self._just_rescaled() and frees(self.budget, start + other_pods)
-            ):
+            if not self.pressed or (settling and frees(self.budget, start + other_pods)):
                 return surge
+            if not surge and self.recent.contested:
+                message = f"something keeps resetting {lever['kind']} {lever['metadata']['name']}"
+                raise Obstacle("SurgeContested", f"{message}; the next surge waits for a cooldown")
             count = wanted(
                 self.budget,
                 lever,
@@ -221,19 +242,46 @@ class _Sizing:
         except Obstacle as obstacle:
             self.obstacle = obstacle
             return surge
-        return replace(base, count=max(count, base.count))
+        return replace(base, count=max(count, base.count)) if count > base.start else surge
 
-    def _just_rescaled(self) -> bool:
-        """The pods that a user has just asked for need time to count towards the budget."""
-        return 0 <= self.now - (self.clocks.rescaled_at or 0) < self.cooldown
+    def _check_scalable(self) -> None:
+        if not floor(self.deployment):
+            name = self.deployment["metadata"]["name"]
+            raise Obstacle(
+                "TargetAtZero", f"the budget blocks a drain, but Deployment {name} has no replicas"
+            )
+        for scaler in filter(is_paused, self.workload.scalers):
+            raise Obstacle("AutoscalerPaused", f"ScaledObject {scaler['metadata']['name']} is paused")
 
-    def _held(self, surge: Surge) -> list[Change]:
+    def _unready(self, surge: Surge) -> float | None:
+        """Since when the drain has waited for this surge's pods. Notes an obstacle once that is too long."""
+        expected = surge.count + self.world.other_pods(self.deployment)
+        if not self.pressed or surge != self.surge or self.world.ready() >= expected:
+            return None
+        since = min(self.clocks.unready_since or self.now, self.now)
+        if not self.obstacle and self.now - since >= _PATIENCE * self.cooldown:
+            self.obstacle = Obstacle(
+                "SurgeNotReady",
+                f"surged to {surge.count}, but after {_PATIENCE} cooldowns too few pods are ready to free "
+                "the budget; look for a quota, a full cluster or a failing probe",
+            )
+        return since
+
+    def _held(self, surge: Surge, *, insist: bool = False) -> list[Change]:
         surge = replace(surge, holders=surge.holders | {holder(self.world.name)})
-        return objects.set_finalizer(self.autoscaler, present=True) + hold(self.workload, surge)
+        return objects.set_finalizer(self.autoscaler, present=True) + hold(self.workload, surge, insist)
 
     def _concluded(
-        self, message: str, changes: list[Change], again: float | None, clocks: Clocks | None = None
+        self,
+        message: str,
+        changes: list[Change],
+        again: float | None,
+        clocks: Clocks | None = None,
+        *,
+        held: bool = False,
     ) -> SurgePlan:
+        # The finalizer goes with the surge, or it would hang a deletion that outlasts our rights.
+        changes = changes if held else changes + objects.set_finalizer(self.autoscaler, present=False)
         fields: Json = {
             "minReplicas": self.surge.original if self.surge else floor(self.workload.lever),
             "deploymentGeneration": self.deployment["metadata"]["generation"]
@@ -245,7 +293,7 @@ class _Sizing:
         return SurgePlan(
             self.obstacle.message if self.obstacle else message,
             changes + status,
-            clocks or Clocks(rescaled_at=self.clocks.rescaled_at if self._just_rescaled() else None),
+            clocks or self.recent,
             again,
             surged=bool(self.surge),
             fault=self.obstacle.reason if self.obstacle else "",

@@ -17,6 +17,8 @@ MARKER = "evictionSurgeReplicas"
 ORIGINAL = "eviction-autoscaler.azure.com/original-min-replicas"
 HELD_BY = "surge.longwatch/held-by"
 HOLDER = "holder.surge.longwatch/"
+PAUSED = "autoscaling.keda.sh/paused"
+PAUSED_REPLICAS = "autoscaling.keda.sh/paused-replicas"
 
 # Kind -> the field that a surge raises, and its value when unset.
 _FLOORS = {
@@ -115,6 +117,10 @@ def maximum(obj: Json) -> int | None:
     return obj["spec"].get("maxReplicaCount", _KEDA_MAXIMUM) if obj["kind"] == SCALED_OBJECT.name else value
 
 
+def is_paused(scaler: Json) -> bool:
+    return _says(scaler, PAUSED) or _keda_annotation(scaler, PAUSED_REPLICAS) is not None
+
+
 def made_by_keda(scaler: Json) -> bool:
     """Such an HPA only speaks for its ScaledObject, whose labels and annotations it copies."""
     metadata = scaler["metadata"]
@@ -130,13 +136,19 @@ def aimed_at(scaler: Json) -> str | None:
     return target.get("name") if (target.get("kind") or "Deployment").lower() == "deployment" else None
 
 
-def hold(workload: Workload, surge: Surge) -> list[Change]:
-    """Make `surge` the one in force. The floor goes first, or an autoscaler would undo the replicas."""
+def hold(workload: Workload, surge: Surge, insist: bool = False) -> list[Change]:
+    """Make `surge` the one in force. The floor goes first, or an autoscaler would undo the replicas.
+
+    Under an autoscaler, the replicas are raised once for each count, and again only if we `insist`.
+    """
     lever, deployment = workload.lever, workload.deployment
     changes = _record(lever, surge, surge.count, "begin")
     if deployment and deployment is not lever:
         # The labels here let the replicas be taken back even if the autoscaler is deleted meanwhile.
-        replicas = max(floor(deployment), surge.count) if floor(deployment) else 0
+        replicas = floor(deployment)
+        raised = any(text.endswith(f"-{surge.count}") for text in _holders(deployment).values())
+        if replicas and (insist or not raised):
+            replicas = max(replicas, surge.count)
         changes += _record(deployment, replace(surge, original=surge.start), replicas, "begin", follows=True)
     return changes
 
@@ -147,7 +159,9 @@ def release(workload: Workload, name: str) -> list[Change]:
     others = surge.holders - {holder(name)} if surge else frozenset()
     if others and not workload.held_by(name):
         return []
-    changes: list[Change] = []
+    if not others and (changes := _undo_for_autoscaler(workload)):
+        return changes
+    changes = []
     # The lever goes last: while it is marked, the Deployment's labels do not pass for a surge of its own.
     for obj in reversed(workload.objects):
         follows = obj is workload.deployment and obj is not lever
@@ -158,6 +172,41 @@ def release(workload: Workload, name: str) -> list[Change]:
             kept = replace(surge, holders=others, original=surge.start if follows else surge.original)
             changes += _record(obj, kept, floor(obj), "end", follows=follows)
     return changes
+
+
+def _undo_for_autoscaler(workload: Workload) -> list[Change]:
+    """Under an autoscaler that will not lower the replicas, the writes that take back ours too."""
+    deployment, surge = workload.deployment, workload.surge
+    if not deployment or (lever := workload.lever) is deployment:
+        return []
+    raised = _surge_on(deployment, 0)
+    if not raised or not _keeps(lever, raised.count):
+        return []
+    # The floor goes first, or the autoscaler would raise the replicas again. After a crash between the two,
+    # the Deployment's labels pass for a surge of its own, which ends the same way.
+    lowest = surge.original if surge else floor(lever)
+    replicas = min(max(raised.start, lowest), raised.count)
+    return _record(lever, None, lowest, "end") + _record(deployment, None, replicas, "end")
+
+
+def _keeps(scaler: Json, replicas: int) -> bool:
+    """Whether the autoscaler would leave these replicas running for good, though nobody asked for them."""
+    if _keda_annotation(scaler, PAUSED_REPLICAS) == str(replicas):
+        return False
+    spec = scaler["spec"]
+    config = (spec.get("advanced") or {}).get("horizontalPodAutoscalerConfig") or spec
+    policy = ((config.get("behavior") or {}).get("scaleDown") or {}).get("selectPolicy")
+    return policy == "Disabled" or is_paused(scaler) or _says(scaler, f"{PAUSED}-scale-in")
+
+
+def _keda_annotation(scaler: Json, name: str) -> str | None:
+    annotations = scaler["metadata"].get("annotations") or {}
+    return annotations.get(name) if scaler["kind"] == SCALED_OBJECT.name else None
+
+
+def _says(scaler: Json, name: str) -> bool:
+    value = _keda_annotation(scaler, name)
+    return value is not None and value.lower() not in ("false", "f", "0")
 
 
 def _holders(obj: Json) -> dict[str, str]:

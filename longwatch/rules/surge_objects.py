@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 
 from longwatch.kube import InvalidSelector, Json, Selector, find_condition, owner_reference, set_condition
 from longwatch.rules.eviction import EVICTION_AUTOSCALER, CooldownSettings, is_live
-from longwatch.rules.surge_marks import Change, Workload, aimed_at, change_to, made_by_keda
+from longwatch.rules.surge_marks import Change, Workload, aimed_at, change_to, floor, made_by_keda
 from longwatch.rules.surge_sizing import Obstacle, read_override, share
 
 FINALIZER = "eviction-autoscaler.azure.com/surge-revert"
@@ -68,25 +68,42 @@ class World:
             for name, scalers in aimed.items()
         }
 
+    def candidates(self) -> set[str]:
+        """The Deployments that the budget covers."""
+        return {name for name, obj in self.deployments.items() if covers(self.budget, obj)} | self.owners
+
     def covered(self) -> str | None:
-        """The Deployment that the budget covers: the present target if it is one, else the first by name."""
-        names = {name for name, obj in self.deployments.items() if covers(self.budget, obj)} | self.owners
+        """The best candidate to surge. Among equals it is the present target, or else the first by name."""
         target = target_of(self.autoscaler)
-        return target if target in names else min(names, default=None)
+        return min(
+            self.candidates(), key=lambda name: (self._drawbacks(name), name != target, name), default=None
+        )
 
     def knows_target(self) -> bool:
-        """A user's choice stands, and so does ours while the budget covers it."""
-        if self.autoscaler and not is_generated(self.autoscaler):
-            return True
+        """Whether reading the namespace's other Deployments and the pods' owners could change nothing."""
         target = target_of(self.autoscaler)
-        return target is not None and self.covered() == target
+        if self.autoscaler and not is_generated(self.autoscaler):
+            return target not in self.deployments or target in self.candidates()
+        if target is None or target not in self.candidates():
+            return False
+        at_zero, not_surged, not_displaced = self._drawbacks(target)
+        return not at_zero and not (not_surged and not_displaced and self.displaced())
+
+    def _drawbacks(self, name: str) -> tuple[bool, bool, bool]:
+        """Worst first. A surge in force keeps its target, since moving would undo it in mid-drain."""
+        deployment = self.deployments[name]
+        surged = Workload(deployment).held_by(self.name)
+        return not floor(deployment), not surged, not _owned(deployment, self._displaced())
 
     def mid_drain(self) -> bool:
         announced = self.autoscaler and unfinished_eviction(self.autoscaler)
         return bool(announced) or any(workload.marked for workload in self.workloads().values())
 
     def displaced(self) -> int:
-        return sum(is_live(pod) and pod["spec"].get("nodeName") in self.cordoned for pod in self.pods)
+        return len(self._displaced())
+
+    def _displaced(self) -> list[Json]:
+        return [pod for pod in self.pods if pod["spec"].get("nodeName") in self.cordoned and _is_drained(pod)]
 
     def ready(self) -> int:
         conditions = (find_condition(p["status"].get("conditions"), "Ready") for p in self.pods if is_live(p))
@@ -94,11 +111,19 @@ class World:
 
     def other_pods(self, deployment: Json) -> int:
         """Pods that count towards the budget whatever the Deployment's replicas."""
-        own = Selector.parse(deployment["spec"]["selector"])
-        return sum(
-            not (replica_set_of(pod) and own.matches(pod["metadata"].get("labels")))
-            for pod in filter(is_live, self.pods)
-        )
+        live = list(filter(is_live, self.pods))
+        return len(live) - _owned(deployment, live)
+
+
+def _owned(deployment: Json, pods: list[Json]) -> int:
+    own = Selector.parse(deployment["spec"]["selector"])
+    return sum(bool(replica_set_of(pod)) and own.matches(pod["metadata"].get("labels")) for pod in pods)
+
+
+def _is_drained(pod: Json) -> bool:
+    """A drain leaves DaemonSets' pods and mirror pods where they are."""
+    mirror = "kubernetes.io/config.mirror" in (pod["metadata"].get("annotations") or {})
+    return is_live(pod) and not mirror and not owner_of(pod, "DaemonSet")
 
 
 def selector_of(budget: Json | None) -> Selector:

@@ -1,7 +1,7 @@
 """How many replicas free a budget, or why none can."""
 
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 
 from longwatch.kube import Json
 from longwatch.rules.surge_marks import maximum
@@ -45,16 +45,24 @@ def allowance(deployment: Json, start: int, override: str) -> int:
     return share(amount, start)
 
 
-def frees(budget: Json, pods: int) -> bool:
-    """Whether the budget allows an eviction once it covers this many pods, all healthy."""
+def needs(budget: Json, pods: int) -> int:
+    """How many of this many pods the budget wants healthy."""
     spec = budget["spec"]
     if spec.get("maxUnavailable") is not None:
-        return share(spec["maxUnavailable"], pods) > 0
-    return pods > share(spec.get("minAvailable") or 0, pods)
+        return max(pods - share(spec["maxUnavailable"], pods), 0)
+    return share(spec.get("minAvailable") or 0, pods)
+
+
+def frees(budget: Json, pods: int) -> bool:
+    """Whether the budget allows an eviction once it covers this many pods, all healthy."""
+    return pods > needs(budget, pods)
 
 
 def wanted(budget: Json, lever: Json, *, start: int, allowed: int, displaced: int, other_pods: int) -> int:
-    """One more replica for each displaced pod, or more if the budget needs it. Raises Obstacle."""
+    """One more replica for each displaced pod, or more if the budget needs it. Raises Obstacle.
+
+    It is `start` itself where the budget only waits for a pod, and more replicas would not shorten the wait.
+    """
     spec, limit = budget["spec"], maximum(lever)
     if spec.get("maxUnavailable") in (0, "0%") or spec.get("minAvailable") == "100%":
         field = "minAvailable" if spec.get("maxUnavailable") is None else "maxUnavailable"
@@ -63,8 +71,13 @@ def wanted(budget: Json, lever: Json, *, start: int, allowed: int, displaced: in
             f"the budget's {field}: {spec[field]} allows no eviction at any number of replicas",
         )
     ceiling = start + allowed if limit is None else min(start + allowed, limit)
+    least = max(min(start + displaced, ceiling), start)
+    if frees(budget, start + other_pods):
+        # The drain can finish without us. A replica that raises the budget's demand, and finds no room
+        # to run, would block it for good.
+        demands = [needs(budget, n + other_pods) for n in range(start, least + 1)]
+        return start + bisect_right(demands, demands[0]) - 1
     if ceiling > start and frees(budget, ceiling + other_pods):
-        least = start + min(displaced, ceiling - start)
         return least + bisect_left(range(least, ceiling), True, key=lambda n: frees(budget, n + other_pods))
     if ceiling < start + allowed:
         raise Obstacle(

@@ -1,6 +1,6 @@
 """The order of the surge controller's steps."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from datetime import timedelta
 
 from temporalio import workflow
@@ -13,7 +13,7 @@ from longwatch.rules.surge import Clocks, SurgePlan
 @workflow.defn(name="longwatch.surge", sandboxed=False)
 class SurgeWorkflow(KeyWorkflow):
     async def reconcile(self) -> Outcome:
-        clocks = Clocks(self.details.get("quiet_since"), self.details.get("rescaled_at"))
+        clocks = Clocks(**{each.name: self.details.get(each.name, each.default) for each in fields(Clocks)})
         plan = await self.read(plan_surge, clocks, summary="Compare the budget with its displaced pods")
         self._remember(plan)
         parts = {change.part for change in plan.changes}

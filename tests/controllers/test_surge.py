@@ -52,7 +52,8 @@ async def test_a_cordon_alone_brings_a_surge_which_lasts_until_the_uncordon(shop
     await shop.uncordon()
     await shop.rests_at(1)
     await shop.harness.settled(surge, shop.key)
-    status, metadata = (await shop.get(EVICTION_AUTOSCALER))["status"], (await shop.get())["metadata"]
+    autoscaler = await shop.until(EVICTION_AUTOSCALER, lambda obj: not obj["metadata"].get("finalizers"))
+    status, metadata = autoscaler["status"], (await shop.get())["metadata"]
     assert (status["minReplicas"], status["deploymentGeneration"]) == (1, metadata["generation"])
     assert [event["note"] for event in await shop.events("Surged") + await shop.events("ScaledBack")] == [
         "Raised replicas from 1 to 2 for the budget web",

@@ -91,7 +91,9 @@ async def test_a_blocked_budget_over_no_deployment_gets_an_event_and_no_autoscal
     await create_pod(kube, namespace, "database-0", shop.nodes[0])
     await create_budget(kube, namespace)
     await shop.healthy(1)
-    await shop.start(patient_surge)
+    await shop.opt(None)  # Only the flag says that the namespace takes part.
+    await shop.start(patient_surge.configured(surge_namespaces=namespace))
+    await shop.harness.settled(patient_surge, shop.key)
     await set_cordon(kube, shop.nodes[0])
     (event,) = await eventually(lambda: shop.events("InvalidTarget"))
     assert event["regarding"]["kind"] == "PodDisruptionBudget"

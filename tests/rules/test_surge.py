@@ -37,6 +37,14 @@ def test_one_pass_over_a_new_autoscaler_writes_the_finalizer_then_the_surge_then
     assert not model.plan().changes
 
 
+def test_the_finalizer_goes_once_the_surge_is_undone_and_no_sooner(surged):
+    surged.displace(0)
+    surged.settle()
+    surged.now += 60
+    seen = [(surged.count(), surged.get(EAS)["metadata"]["finalizers"]) for _ in surged.writes(surged.plan())]
+    assert seen == [(1, [FINALIZER]), (1, []), (1, [])]
+
+
 @pytest.mark.parametrize("scalers", [[], [hpa()], [scaled_object()]])
 def test_it_tops_up_never_lowers_and_goes_back_to_the_first_original(scalers):
     model, kind = Model(deployment(max_surge=10), *scalers), scalers[0]["kind"] if scalers else "Deployment"
@@ -99,7 +107,9 @@ def test_a_floor_that_a_user_set_or_that_was_never_raised_is_kept():
     model.settle()
     assert model.count(HPA) == 2
     model.displace(1)
+    model.patch(PDB, {"spec": {"minAvailable": 4}})
     model.settle()
+    assert model.count(HPA) == 5
     model.patch(HPA, {"spec": {"minReplicas": 7}})
     model.finish()
     assert (model.count(HPA), marks(model.get(HPA)), marks(model.get())) == (7, {}, {})
@@ -113,6 +123,7 @@ def test_a_floor_that_a_user_set_or_that_was_never_raised_is_kept():
         (lambda model: model.patch(EAS, {"spec": {"targetName": "absent"}}), "Degraded/MissingTarget"),
         (lambda model: model.patch(EAS, {"spec": {"targetKind": "Deployment"}}), "Degraded/InvalidTarget"),
         (lambda model: model.patch(EAS, {"spec": {"targetKind": "StatefulSet"}}), "Degraded/InvalidTarget"),
+        (lambda model: model.patch(PDB, {"spec": {"selector": None}}), "Degraded/TargetNotCovered"),
         (lambda model: model.opt("false"), "Ready/Reconciled"),
         (lambda model: model.delete(EAS), ""),
         (lambda model: model.objects.pop((EAS, "web")), ""),
@@ -128,6 +139,7 @@ def test_a_surge_is_undone_at_once_when_its_grounds_go(upset, condition):
     upset(model)
     model.settle()
     assert (model.count(), marks(model.get()), model.condition) == (5, {}, condition)
+    assert not (model.get(EAS) or {}).get("metadata", {}).get("finalizers")
 
 
 @pytest.mark.parametrize(
@@ -156,7 +168,9 @@ def test_a_surge_that_could_not_begin_now_still_runs_its_course(surged, upset):
 )
 def test_the_replicas_go_back_when_their_autoscaler_leaves_in_mid_surge(upset):
     model = Model(deployment(replicas=3), hpa())
+    model.patch(PDB, {"spec": {"minAvailable": 3}})
     model.settle()
+    assert model.count() == 4
     upset(model)
     model.finish()
     assert (model.count(), marks(model.get())) == (3, {})

@@ -99,5 +99,6 @@ def test_no_surge_is_ever_doubled_or_stranded_and_users_keep_their_numbers(autos
         # A rollback can put dead annotations on a Deployment that nothing targets any more.
         assert left <= ({MARKER, ORIGINAL, HELD_BY} if story.rolled_back else set())
         assert not any(obj["metadata"].get("deletionTimestamp") for obj in model.objects.values())
+        assert not any(obj["metadata"].get("finalizers") for obj in model.objects.values())
         assert [model.settle(key).again for key in KEYS] == [None, None]
     assert sum(story.highest > 1 for story in stories) > 120

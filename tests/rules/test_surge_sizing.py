@@ -1,6 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
+from longwatch.rules.surge_marks import PAUSED, PAUSED_REPLICAS
 from longwatch.rules.surge_objects import SurgeSettings
 from tests.support.surge import deployment, hpa, marks, scaled_object
 from tests.support.surge_model import EAS, HPA, PDB, Model, pod
@@ -21,7 +22,7 @@ from tests.support.surge_model import EAS, HPA, PDB, Model, pod
         (100, "0%", "7", 99, 107),
         (10, "Recreate", "33%", 99, 14),
         (10, 1, "50%", 99, 11),
-        (0, 3, "", 1, 0),
+        (0, 3, "", 0, 0),
     ],
 )
 def test_it_adds_a_replica_for_each_displaced_pod_within_max_surge(
@@ -38,12 +39,32 @@ def test_it_adds_a_replica_for_each_displaced_pod_within_max_surge(
     assert (model.count(), marks(model.get())) == (baseline, {})
 
 
-@pytest.mark.parametrize(("needed", "replicas"), [("50%", 3), ("80%", 5), (4, 5)])
+@pytest.mark.parametrize(("needed", "replicas"), [("60%", 3), ("80%", 5), (4, 5)])
 def test_it_adds_more_where_one_replica_would_leave_the_budget_blocked(needed, replicas):
     model = Model(deployment(replicas=2, max_surge=9))
     model.patch(PDB, {"spec": {"minAvailable": needed}})
     model.settle()
     assert model.count() == replicas
+
+
+@pytest.mark.parametrize(
+    ("budget", "start", "count"),
+    [
+        ({"maxUnavailable": 1}, 3, 3),
+        ({"maxUnavailable": 1}, 1, 1),
+        ({"maxUnavailable": "25%"}, 4, 5),
+        ({"maxUnavailable": "25%"}, 2, 2),
+        ({"minAvailable": "50%"}, 2, 2),
+        ({"minAvailable": "50%"}, 3, 4),
+        ({"minAvailable": 2}, 3, 5),
+    ],
+)
+def test_a_drain_that_can_finish_alone_gets_no_replica_that_raises_the_budgets_demand(budget, start, count):
+    model = Model(deployment(replicas=start, max_surge=9), displaced=2)
+    model.patch(PDB, {"spec": {"minAvailable": None} | budget})
+    assert model.settle().again == 60
+    assert (model.count(), model.condition) == (count, "Ready/Reconciled")
+    assert bool(marks(model.get())) == (count > start)
 
 
 def test_other_workloads_pods_count_towards_the_budget():
@@ -54,12 +75,14 @@ def test_other_workloads_pods_count_towards_the_budget():
     assert model.count() == 2
 
 
-def test_only_live_pods_on_cordoned_nodes_are_displaced():
+def test_only_pods_that_a_drain_would_evict_from_cordoned_nodes_are_displaced():
     model = Model(deployment(max_surge=10))
     model.pods["web"] = [
         *map(pod, ["cordoned", "also-cordoned", "open", None]),
         pod("cordoned", phase="Succeeded"),
         pod("cordoned", deletionTimestamp="now"),
+        pod("cordoned", ownerReferences=[{"kind": "DaemonSet", "name": "logs"}]),
+        pod("cordoned", ownerReferences=[], annotations={"kubernetes.io/config.mirror": "hash"}),
     ]
     model.settle()
     assert model.count() == 3
@@ -83,6 +106,8 @@ def test_a_budget_that_allows_an_eviction_or_has_not_been_counted_gets_no_surge(
         ([deployment()], {"minAvailable": None, "maxUnavailable": 0}, "BudgetAllowsNoDisruption", "ble: 0"),
         ([deployment()], {"minAvailable": "100%"}, "BudgetAllowsNoDisruption", "minAvailable: 100%"),
         ([deployment()], {"minAvailable": 2}, "SurgeTooSmall", "at most 2 replicas"),
+        ([deployment(), scaled_object(annotations={PAUSED: "true"})], {}, "AutoscalerPaused", "web"),
+        ([deployment(), scaled_object(annotations={PAUSED_REPLICAS: "1"})], {}, "AutoscalerPaused", "web"),
         ([deployment(), hpa(1, 1)], {}, "AutoscalerAtMaximum", "HorizontalPodAutoscaler web"),
         ([deployment(), scaled_object(0, 1)], {}, "AutoscalerAtMaximum", "ScaledObject web"),
         (
@@ -120,6 +145,7 @@ def test_under_an_autoscaler_it_starts_from_the_running_replicas_and_keeps_to_th
     scaler, replicas, count
 ):
     model = Model(deployment(replicas=replicas, max_surge="50%"), scaler, displaced=3)
+    model.patch(PDB, {"spec": {"minAvailable": replicas}})
     before = model.count(scaler["kind"])
     model.settle()
     assert (model.count(scaler["kind"]), model.count()) == (count, count)
