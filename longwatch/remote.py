@@ -99,7 +99,6 @@ class RemoteKey:
         status = await self.status()
         wanted = status["passes"] + bool(status["running"]) + bool(status["pending"])
         interval = 0.02
-        # A pass that begins again in a new run takes the pending wake-up along, so `wanted` may never come.
         while status["passes"] < wanted and (status["running"] or status["pending"]):
             if status["state"] == "suspended" and not (status["running"] and status["passes"] + 1 == wanted):
                 raise Suspended(f"{self} is suspended; the pass will run once it is resumed")

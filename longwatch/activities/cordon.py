@@ -19,7 +19,7 @@ from longwatch.kube import (
 )
 from longwatch.rules import cordon as rules
 from longwatch.rules.cordon import CordonPlan, Eviction, PodToMark
-from longwatch.rules.eviction import EVICTION_AUTOSCALER, CooldownSettings, is_live, opted_in
+from longwatch.rules.eviction import EVICTION_AUTOSCALER, CooldownSettings, is_drained, opted_in
 
 
 async def match_pods(ctx: Context) -> CordonPlan:
@@ -28,7 +28,7 @@ async def match_pods(ctx: Context) -> CordonPlan:
     by_namespace: dict[str, list[Json]] = defaultdict(list)
     # From the server's cache, which has an index by node: the list only adds work, and is repeated.
     for pod in await ctx.kube.list(POD, fields={"spec.nodeName": ctx.name}, cached=True):
-        if is_live(pod):
+        if is_drained(pod):
             by_namespace[pod["metadata"]["namespace"]].append(pod)
     matched: list[Json] = []
     evictions: list[Eviction] = []

@@ -7,7 +7,6 @@ from longwatch.kube.errors import (
     ApiError,
     ConfigError,
     Conflict,
-    Expired,
     Forbidden,
     Invalid,
     InvalidName,
@@ -21,7 +20,6 @@ from longwatch.kube.errors import (
 )
 from longwatch.kube.kinds import (
     CONFIG_MAP,
-    CRD,
     DEPLOYMENT,
     EVENT,
     HORIZONTAL_POD_AUTOSCALER,
@@ -41,7 +39,6 @@ from longwatch.kube.selectors import InvalidSelector, Selector
 
 __all__ = [
     "CONFIG_MAP",
-    "CRD",
     "DEPLOYMENT",
     "EVENT",
     "HORIZONTAL_POD_AUTOSCALER",
@@ -56,7 +53,6 @@ __all__ = [
     "ApiError",
     "ConfigError",
     "Conflict",
-    "Expired",
     "Forbidden",
     "Invalid",
     "InvalidName",

@@ -81,7 +81,7 @@ class Reader:
         namespace: str | None = None,
         *,
         model: None = None,
-        labels: str | Selector | None = None,
+        labels: str | Selector | Mapping[str, str] | None = None,
         fields: str | Mapping[str, str] | None = None,
         metadata_only: bool = False,
         cached: bool = False,
@@ -93,7 +93,7 @@ class Reader:
         namespace: str | None = None,
         *,
         model: type[M],
-        labels: str | Selector | None = None,
+        labels: str | Selector | Mapping[str, str] | None = None,
         fields: str | Mapping[str, str] | None = None,
         metadata_only: bool = False,
         cached: bool = False,
@@ -104,15 +104,15 @@ class Reader:
         namespace: str | None = None,
         *,
         model: type[M] | None = None,
-        labels: str | Selector | None = None,
+        labels: str | Selector | Mapping[str, str] | None = None,
         fields: str | Mapping[str, str] | None = None,
         metadata_only: bool = False,
         cached: bool = False,
     ) -> builtins.list[Any]:
         """All selected objects as of one moment, in `namespace` or else in every namespace in scope.
 
-        `labels` and `fields` as strings are selector syntax. Text from users belongs in a Selector and in a
-        mapping of field to value, where it stays text. `cached` is quicker, and may be behind.
+        `labels` and `fields` as strings are selector syntax. Text from users belongs in a Selector or in a
+        mapping of name to value, where it stays text. `cached` is quicker, and may be behind.
         """
         query = reading.selection(labels, fields)
         if self.namespaces and kind == NAMESPACE:

@@ -34,7 +34,11 @@ class Page:
     resource_version: str
 
 
-def selection(labels: str | Selector | None, fields: str | Mapping[str, str] | None) -> dict[str, str]:
+def selection(
+    labels: str | Selector | Mapping[str, str] | None, fields: str | Mapping[str, str] | None
+) -> dict[str, str]:
+    if isinstance(labels, Mapping):
+        labels = Selector.parse({"matchLabels": dict(labels)})
     query = {"labelSelector": str(labels or ""), "fieldSelector": field_query(fields or "")}
     return {key: value for key, value in query.items() if value}
 

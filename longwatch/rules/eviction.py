@@ -36,3 +36,11 @@ def is_live(pod: Json) -> bool:
     """Finished and terminating pods need no eviction."""
     finished = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
     return not finished and not pod["metadata"].get("deletionTimestamp")
+
+
+def is_drained(pod: Json) -> bool:
+    """A drain leaves DaemonSets' pods and mirror pods where they are."""
+    metadata = pod["metadata"]
+    mirror = "kubernetes.io/config.mirror" in (metadata.get("annotations") or {})
+    daemon = any(owner["kind"] == "DaemonSet" for owner in metadata.get("ownerReferences") or ())
+    return is_live(pod) and not mirror and not daemon

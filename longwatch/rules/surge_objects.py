@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from longwatch.kube import InvalidSelector, Json, Selector, find_condition, owner_reference, set_condition
-from longwatch.rules.eviction import EVICTION_AUTOSCALER, CooldownSettings, is_live
+from longwatch.rules.eviction import EVICTION_AUTOSCALER, CooldownSettings, is_drained, is_live
 from longwatch.rules.surge_marks import Change, Workload, aimed_at, change_to, floor, made_by_keda
 from longwatch.rules.surge_sizing import Obstacle, read_override, share
 
@@ -103,7 +103,7 @@ class World:
         return len(self._displaced())
 
     def _displaced(self) -> list[Json]:
-        return [pod for pod in self.pods if pod["spec"].get("nodeName") in self.cordoned and _is_drained(pod)]
+        return [pod for pod in self.pods if pod["spec"].get("nodeName") in self.cordoned and is_drained(pod)]
 
     def ready(self) -> int:
         conditions = (find_condition(p["status"].get("conditions"), "Ready") for p in self.pods if is_live(p))
@@ -118,12 +118,6 @@ class World:
 def _owned(deployment: Json, pods: list[Json]) -> int:
     own = Selector.parse(deployment["spec"]["selector"])
     return sum(bool(replica_set_of(pod)) and own.matches(pod["metadata"].get("labels")) for pod in pods)
-
-
-def _is_drained(pod: Json) -> bool:
-    """A drain leaves DaemonSets' pods and mirror pods where they are."""
-    mirror = "kubernetes.io/config.mirror" in (pod["metadata"].get("annotations") or {})
-    return is_live(pod) and not mirror and not owner_of(pod, "DaemonSet")
 
 
 def selector_of(budget: Json | None) -> Selector:

@@ -57,13 +57,13 @@ class TemporalEngine:
                     **options,
                 )
         except FailureError as error:
+            _honour_cancellation()
             cause = _cause(error)
             if isinstance(cause, ApplicationError) and cause.type == STEP_STOPPED:
                 return decode(StepResult, cause.details[0])
             stopped = "timeout" if isinstance(cause, ActivityTimeout) else "failed"
             return StepResult(stopped=stopped, error=_explain(dispatch.step, cause))
-        finally:
-            _honour_cancellation()
+        _honour_cancellation()
         return decode(StepResult, result)
 
     async def call(self, activity: str, argument: Any, task_queue: str, timeout: timedelta) -> Any:
@@ -79,11 +79,11 @@ class TemporalEngine:
                 summary=f"Call {activity}",
             )
         except FailureError as error:
+            _honour_cancellation()
             cause = _cause(error)
             message = _explain(f"{activity} on task queue {task_queue}", cause)
             raise StepFailed(message, timed_out=isinstance(cause, ActivityTimeout)) from None
-        finally:
-            _honour_cancellation()
+        _honour_cancellation()
         try:
             return workflow.payload_converter().from_payload(result.payload)
         except Exception:

@@ -82,13 +82,13 @@ async def waiting(script):
     task.cancel()
 
 
-async def test_a_pass_that_begins_again_in_a_new_run_serves_the_request(script, waiting):
+async def test_a_pass_that_carries_on_in_a_new_run_is_not_taken_for_the_requested_one(script, waiting):
     for _ in range(3):
         await swell(script, 1_500_000)
         await script.status(passes=0)
     await swell(script, 1)
     _, served = await asyncio.wait_for(waiting, 30)
-    assert served["number"] == 1
+    assert served["number"] == 2
     assert "manual" in [cause["kind"] for cause in served["causes"]]
 
 

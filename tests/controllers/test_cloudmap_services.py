@@ -6,7 +6,8 @@ from contextlib import suppress
 import pytest
 
 from longwatch import Right
-from longwatch.kube import CRD, NODE, KindMissing
+from longwatch.kube import NODE, KindMissing
+from longwatch.kube.kinds import CRD
 from longwatch.rules.cloudmap import FINALIZER, MESH, RECORD, SERVICE_ARN, VIRTUAL_NODE
 from longwatch.testing import eventually
 from tests.support.cloudmap import world  # noqa: F401

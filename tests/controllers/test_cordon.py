@@ -184,8 +184,9 @@ async def test_a_namespace_that_opts_out_or_is_unclear_is_left_alone_until_it_ch
     await eventually(lambda: last_eviction(kube, namespace))
 
 
-async def test_finished_and_terminating_pods_are_skipped(kube, harness, namespace, node, web):
+async def test_finished_terminating_and_mirror_pods_are_skipped(kube, harness, namespace, node, web):
     await kube.patch(POD, "web-1", namespace, {"status": {"phase": "Succeeded"}}, subresource="status")
+    await create_pod(kube, namespace, "static", node, annotations={"kubernetes.io/config.mirror": "x"})
     await create_pod(kube, namespace, "leaving", node)
     await kube.delete(POD, "leaving", namespace, grace_period=600)
     await harness.start(cordon, namespaces=[namespace])

@@ -4,7 +4,8 @@
 
 import pytest
 
-from longwatch.kube import CRD, DEPLOYMENT, HORIZONTAL_POD_AUTOSCALER, POD_DISRUPTION_BUDGET, find_condition
+from longwatch.kube import DEPLOYMENT, HORIZONTAL_POD_AUTOSCALER, POD_DISRUPTION_BUDGET, find_condition
+from longwatch.kube.kinds import CRD
 from longwatch.rules.eviction import EVICTION_AUTOSCALER
 from longwatch.rules.surge_marks import MARKER, ORIGINAL, SCALED_OBJECT
 from longwatch.rules.surge_objects import FINALIZER

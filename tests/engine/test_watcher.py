@@ -8,7 +8,8 @@ from itertools import pairwise
 from structlog.testing import capture_logs
 
 from longwatch import Gone, Watch, signals
-from longwatch.kube import CONFIG_MAP, CRD, SECRET, Kind, Kube, owner_reference
+from longwatch.kube import CONFIG_MAP, SECRET, Kind, Kube, owner_reference
+from longwatch.kube.kinds import CRD
 from longwatch.testing import eventually
 from longwatch.watcher import Watcher
 from tests.support.scripted import kinds, seconds

@@ -5,8 +5,9 @@ import json
 import uuid
 from contextlib import asynccontextmanager, suppress
 
-from longwatch.kube import CONFIG_MAP, CRD, Kind, KindMissing, find_condition
+from longwatch.kube import CONFIG_MAP, Kind, KindMissing, find_condition
 from longwatch.kube.informer import Alive, Changed, Deleted, ListDone, Listed, ListStarted, follow
+from longwatch.kube.kinds import CRD
 from tests.support.waiting import eventually
 
 

@@ -4,7 +4,8 @@ from contextlib import aclosing
 
 import pytest
 
-from longwatch.kube import CONFIG_MAP, CRD, Expired, Forbidden, Kind, Kube, informer, reading
+from longwatch.kube import CONFIG_MAP, Forbidden, Kind, Kube, informer, reading
+from longwatch.kube.errors import Expired
 from longwatch.kube.informer import (
     Alive,
     Changed,
@@ -15,6 +16,7 @@ from longwatch.kube.informer import (
     Listed,
     ListStarted,
 )
+from longwatch.kube.kinds import CRD
 from tests.kube.objects import config_maps, following, install, named, new_kind
 from tests.support.waiting import eventually
 

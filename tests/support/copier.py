@@ -28,7 +28,7 @@ async def compare(ctx):
     source = await ctx.kube.get(CONFIG_MAP, ctx.name, ctx.namespace)
     data = source["data"] if source else {"copies": "0", "text": ""}
     wanted = [f"{ctx.name}-{number:03}" for number in range(int(data["copies"]))]
-    copies = await ctx.kube.list(CONFIG_MAP, ctx.namespace, labels=f"{COPY_OF}={ctx.name}")
+    copies = await ctx.kube.list(CONFIG_MAP, ctx.namespace, labels={COPY_OF: ctx.name})
     texts = {copy["metadata"]["name"]: copy["data"]["text"] for copy in copies}
     uids = {copy["metadata"]["name"]: copy["metadata"]["uid"] for copy in copies}
     outdated = [name for name in wanted if texts.get(name) != data["text"]]
