@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 .PHONY: test test-ui test-install lint demo soak bench histories
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile
 
 # Apart from `test`, because it needs Chromium.
 test-ui: .venv/installed-dev

@@ -1,6 +1,7 @@
 """The long-running process behind `longwatch run`, `watcher` and `worker`."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
@@ -96,6 +97,7 @@ class Service:
                 self._watcher = Watcher(options.controllers, kube, client, options.instance, options.resync)
                 tasks.create_task(self._watcher.run())
             self._starting, self._client = None, client
+            _collect_garbage_less()
             log.info(
                 "started",
                 instance=options.instance,
@@ -127,6 +129,12 @@ class Service:
             max_concurrent_local_activities=options.max_concurrent_activities,
             **WORKER_OPTIONS,
         )
+
+
+def _collect_garbage_less() -> None:
+    """Parsed JSON is many objects with no cycles, and the default collector would scan them over and over."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def run_until_signalled(main: Callable[[], Coroutine[Any, Any, None]]) -> None:

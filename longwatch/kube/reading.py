@@ -17,9 +17,10 @@ from longwatch.kube.targets import Target
 if TYPE_CHECKING:
     from longwatch.kube.transport import Transport
 
-FIRST_PAGE = 500
+FIRST_PAGE = 200
 # Every page costs the server a scan of what remains, and costs us about 15 times its size in memory.
-PAGE_BYTES = 2 * 2**20
+# So pages grow only once a list has proved long.
+_PAGE_BYTES, _LARGEST_PAGE_BYTES = 768 * 1024, 4 * 2**20
 _LARGEST_PAGE = 10_000
 # A little more than the server's own limit of 60 s, so that its explanation arrives first.
 _TIMEOUT = 65.0
@@ -108,12 +109,15 @@ async def pages(
         return await transport.request(target, query | position, accept=media, timeout=min(timeout, _TIMEOUT))
 
     content = await fetch({"resourceVersion": "0"} if cached else {"limit": str(FIRST_PAGE)})
+    listed = 0
     while True:
         page, token = _page(target, content)
         if not token:
             yield page
             return
-        limit = min(max(len(page.objects) * PAGE_BYTES // len(content), 50), _LARGEST_PAGE)
+        listed += len(content)
+        room = min(max(_PAGE_BYTES, listed // 128), _LARGEST_PAGE_BYTES)
+        limit = min(max(len(page.objects) * room // len(content), 50), _LARGEST_PAGE)
         ahead = asyncio.create_task(fetch({"limit": str(limit), "continue": token}))
         try:
             del content
