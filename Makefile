@@ -27,7 +27,7 @@ demo: .venv/installed-demo
 	$(BIN)/longwatch demo $(DEMO_FLAGS)
 
 soak: .venv/installed-dev
-	$(BIN)/pytest -m soak
+	$(BIN)/pytest -m soak -n 2
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)

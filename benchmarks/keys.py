@@ -150,8 +150,10 @@ async def _add_settled(bench: Bench, worker: Process, numbers: range) -> list[st
     # The label is a blank too, so that the template itself is no key.
     metadata = {"name": f"key-{SERIAL}", "namespace": "default", "labels": {"qqqqqq": ""}}
     template = {"metadata": metadata, "data": {"wanted": "same", "seen": "same"}}
-    keys = await copy(bench, CONFIG_MAP, template, numbers, lambda n: {SERIAL: n, "qqqqqq": "mirror"})
-    await worker.passes_after(numbers.stop - 1, PATIENCE + len(keys))
+    keys = await copy(
+        bench, CONFIG_MAP, template, numbers, lambda n: {SERIAL: n, "qqqqqq": "mirror"}, watched=True
+    )
+    await worker.passes_after(numbers.stop - 1, PATIENCE + len(keys) / 10)
     await worker.until("a pass for every key", lambda: _visited(worker) >= set(keys))
     return keys
 

@@ -49,9 +49,20 @@ async def create_namespaces(bench: Bench, *names: str) -> None:
 
 
 async def copy(
-    bench: Bench, kind: Kind, template: Json, numbers: Sequence[int], blanks: Callable[[int], Blanks]
+    bench: Bench,
+    kind: Kind,
+    template: Json,
+    numbers: Sequence[int],
+    blanks: Callable[[int], Blanks],
+    *,
+    watched: bool = False,
 ) -> list[str]:
-    """Store a copy of `template` for each number, and return their keys once the API server has them all."""
+    """Store a copy of `template` for each number, and return their keys once the API server has them all.
+
+    Kubernetes never gives two objects one version, and a watch that resumes among such skips the rest.
+    So while they are `watched`, each gets a transaction of its own.
+    """
+    per_transaction = 1 if watched else _COPIES_PER_TRANSACTION
     metadata = (await create(bench, kind, template))["metadata"]
     key = "/".join(metadata[part] for part in ("namespace", "name") if part in metadata).encode()
     keys = [fill(key, blanks(number)) for number in numbers]
@@ -60,9 +71,9 @@ async def copy(
         removed = await _call(etcd, "deleterange", {"key": _text(prefix + key), "prev_kv": True})
         require(removed.get("prev_kvs"), f"etcd does not keep {kind.plural} under {prefix.decode()}")
         stored = b64decode(removed["prev_kvs"][0]["value"])
-        for start in range(0, len(keys), _COPIES_PER_TRANSACTION):
+        for start in range(0, len(keys), per_transaction):
             puts = []
-            for index in range(start, min(start + _COPIES_PER_TRANSACTION, len(keys))):
+            for index in range(start, min(start + per_transaction, len(keys))):
                 value = fill(stored, {metadata["uid"]: str(uuid.uuid4()), **blanks(numbers[index])})
                 puts.append({"request_put": {"key": _text(prefix + keys[index]), "value": _text(value)}})
             written = await _call(etcd, "txn", {"success": puts})

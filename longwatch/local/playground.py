@@ -84,6 +84,9 @@ def _shell_lines(stack: Stack, aws: bool) -> list[str]:
     programs.mkdir(exist_ok=True)
     for name in ("kubectl", "temporal"):
         (programs / name).symlink_to(stack.binary(name).absolute())
+    launcher = programs / "longwatch"
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join(LONGWATCH)} "$@"\n')
+    launcher.chmod(0o755)
     env, prefixes = stack.env(), (*_EXPORTED, *(["AWS_"] if aws else []))
     # Such as TEMPORAL_API_KEY or AWS_PROFILE, which would lead a client away from the stack.
     strays = sorted(name for name in os.environ if name.startswith(prefixes) and name not in env)

@@ -23,6 +23,8 @@ CONDITIONS = {"ControlPlaneHealthy": "ManagedClusterConditionAvailable", "Joined
 
 _LONGEST_LABEL_VALUE = 63
 _MOST_TASKS = 2500
+# From here on, a consistent list of the clusters delays the first profiles noticeably.
+_LARGE_FILLING = 500
 _PLAN_BYTES = 400_000
 _BYTES_BESIDE_A_NAME = 96
 
@@ -160,11 +162,11 @@ def plan_of(wanted: int, batch: list[Task]) -> ProfilePlan:
 
 
 def provisional_plan(wanted: int, found: list[Task]) -> ProfilePlan | None:
-    """What cached lists may be acted on for: one batch of nothing but updates."""
-    plan = plan_of(wanted, found)
-    return (
-        replace(plan, provisional=True) if 0 < len(plan.update) == len(found) <= batch_limit(found) else None
-    )
+    """What cached lists may be acted on for: one batch of nothing but updates, or a large first filling."""
+    plan, limit = plan_of(wanted, found), batch_limit(found)
+    if len(plan.create) == wanted >= _LARGE_FILLING:
+        return ProfilePlan(wanted=wanted, create=plan.create[:limit], provisional=True)
+    return replace(plan, provisional=True) if 0 < len(plan.update) == len(found) <= limit else None
 
 
 def manifest(namespace: str, profile: NewProfile) -> Json:

@@ -84,6 +84,7 @@ async def test_it_serves_built_in_and_users_controllers_apart_from_the_users_set
 
         await eventually(greeted, 60)
         await shell("temporal workflow describe --workflow-id longwatch/greet/node-1")
+        assert "node-1" in await shell("longwatch describe greet node-1")
         listing = "import boto3; print(boto3.client('servicediscovery').list_namespaces()['Namespaces'])"
         assert "'longwatch.local'" in await shell(f'{sys.executable} -c "{listing}"')
 

@@ -189,7 +189,15 @@ def test_one_plan_settles_a_namespace_whatever_it_held_before(history, taken):
         assert rules.tasks(selection, clusters, profiles, NOW) == []
 
 
-def test_cached_lists_are_acted_on_only_for_one_batch_of_updates():
+def test_a_large_first_filling_is_begun_from_cached_lists_and_deletes_nothing():
+    new = [rules.NewProfile(f"cluster-{number}", "") for number in range(3000)]
+    plan = rules.provisional_plan(3000, [*new, "cluster-0", rules.OldProfile("old", "uid")])
+    assert plan == rules.ProfilePlan(wanted=3000, create=new[:2500], provisional=True)
+    assert rules.provisional_plan(3001, new) is None
+    assert rules.provisional_plan(499, new[:499]) is None
+
+
+def test_cached_lists_are_otherwise_acted_on_only_for_one_batch_of_updates():
     assert rules.provisional_plan(2, ["a"]) == rules.ProfilePlan(wanted=2, update=["a"], provisional=True)
     for found in ([], ["a", rules.NewProfile("b", "")], ["a", rules.OldProfile("b", "uid")], ["a"] * 2501):
         assert rules.provisional_plan(2, found) is None
