@@ -5,14 +5,14 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 .PHONY: test test-ui test-install lint demo soak bench histories
 
 test: lint
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile
 
 # Apart from `test`, because it needs Chromium.
 test-ui: .venv/installed-dev
 	$(BIN)/pytest -m browser tests/ui
 
 test-install: .venv/installed-dev
-	$(BIN)/pytest -m install tests/release
+	$(BIN)/pytest -m install
 
 histories: .venv/installed-dev
 	$(BIN)/pytest -m record tests/release
@@ -27,7 +27,7 @@ demo: .venv/installed-demo
 	$(BIN)/longwatch demo $(DEMO_FLAGS)
 
 soak: .venv/installed-dev
-	$(BIN)/pytest -m soak -n 2
+	$(BIN)/pytest -m soak
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)

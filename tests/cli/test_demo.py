@@ -15,6 +15,7 @@ from longwatch.local.processes import Child
 from longwatch.testing import eventually
 
 
+@pytest.mark.install
 @pytest.mark.timeout(480)
 async def test_every_claim_holds_and_keep_stays_up_until_it_is_stopped(tmp_path):
     log, command = tmp_path / "log", [sys.executable, "-m", "longwatch", "demo", "--keep"]

@@ -4,10 +4,13 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from longwatch.local.processes import Child
 from tests.support.processes import ROOT
 
 
+@pytest.mark.install
 def test_the_operators_own_tests_pass_in_a_clean_directory(tmp_path):
     folder = shutil.copytree(ROOT / "examples/website", tmp_path / "website")
     env = {

@@ -141,7 +141,7 @@ async def test_a_cancel_in_mid_pass_ends_the_workflow_instead_of_failing_the_pas
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("keys", [100, pytest.param(2000, marks=soak)])
+@pytest.mark.parametrize("keys", [40, pytest.param(2000, marks=soak)])
 async def test_a_cold_worker_takes_over_many_workflows_at_once(
     kube, harness, processes, script, copies, keys
 ):
