@@ -30,7 +30,8 @@ def pip(folder, *arguments):
 
 def source(kind, folder):
     if kind == "git":
-        return f"git+{ROOT.as_uri()}"
+        # Older versions of pip refuse a requirement whose URL has no host.
+        return f"git+{ROOT.as_uri()}".replace("file://", "file://localhost", 1)
     pip(folder, "wheel", "--no-deps", str(ROOT))
     (wheel,) = folder.glob("*.whl")
     assert "longwatch/py.typed" in zipfile.ZipFile(wheel).namelist()
