@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from longwatch import Context
-from longwatch.activities.cloudmap_aws import CloudMapError
 from longwatch.activities.cloudmap_survey import Site, Survey
 from longwatch.kube import NODE, POD, Json, Model, timestamp
 from longwatch.rules.cloudmap import GATE, RECORD, SERVICE_ARN, VIRTUAL_NODE, Claim, CloudMapSettings, claim
@@ -42,7 +41,8 @@ async def plan_endpoints(ctx: Context, memory: Memory, thorough: bool) -> Plan |
         plan.memory = Memory()
     for reason, message in (survey.faults | _instance_faults(survey)).items():
         await ctx.fault(node, reason, message)
-    await report_failures(ctx, survey.failures + [site.error for site in survey.sites.values() if site.error])
+    for failure in survey.failures + [site.error for site in survey.sites.values() if site.error]:
+        ctx.fail(failure)
     return plan
 
 
@@ -81,15 +81,6 @@ async def set_gates(ctx: Context, gates: list[Gate]) -> None:
         )
 
     await ctx.each(gates, set_gate)
-
-
-async def report_failures(ctx: Context, messages: list[str]) -> None:
-    """Fail the pass with each of these, without stopping its other work."""
-
-    async def fail(message: str) -> None:
-        raise CloudMapError(message)
-
-    await ctx.each(messages, fail)
 
 
 async def _plan_writes(survey: Survey, plan: Plan) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from longwatch import Context
-from longwatch.activities.cloudmap import record_names, report_failures
+from longwatch.activities.cloudmap import record_names
 from longwatch.activities.cloudmap_aws import CloudMap, CloudMapError, Deferred, service_from
 from longwatch.activities.cloudmap_survey import Site, Survey
 from longwatch.kube import Json
@@ -52,7 +52,8 @@ async def sync_instances(ctx: Context, job: Job) -> Progress:
         # The service has appeared since the plan, so the VirtualNode may not have its name on record yet.
         survey.home.register = {}
         survey.memory.in_doubt |= bool(survey.home.service)
-    await report_failures(ctx, survey.failures)
+    for failure in survey.failures:
+        ctx.fail(failure)
     reports: list[_Write] = []
     changes: list[_Write] = []
     for site in survey.sites.values():

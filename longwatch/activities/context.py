@@ -141,6 +141,10 @@ class Context:
         if fault_id not in self._attempt.request.fault_ids:
             await self.kube.post_event(obj, fault.reason, fault.message, warning=True)
 
+    def fail(self, message: str) -> None:
+        """Report an error, and carry on. The pass then ends as failed, and is retried."""
+        add_effects(self._attempt.result.effects, Effects(errors=[one_line(message)], error_count=1))
+
     async def external(self, description: str, write: Callable[[], Awaitable[Result]]) -> Result | None:
         """Make a write outside Kubernetes under the rules of one inside.
 
@@ -164,7 +168,7 @@ class Context:
         else:
             if not result.effects.error_count:
                 log_if_unexpected(error)
-            add_effects(result.effects, Effects(errors=[explain(error)], error_count=1))
+            self.fail(explain(error))
 
 
 def is_conflict(error: BaseException) -> bool:

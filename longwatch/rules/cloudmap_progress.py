@@ -60,12 +60,12 @@ class Memory:
         return [operation for operation in self.operations if operation.service_id == service.id]
 
 
-MEMORY = TypeAdapter(Memory)
+_MEMORY = TypeAdapter(Memory)
 
 
 def details_of(memory: Memory) -> Json:
     """As much of the memory as fits in a workflow's details. What is cheapest to lose goes first."""
-    details: Json = MEMORY.dump_python(memory, mode="json", exclude_defaults=True)
+    details: Json = _MEMORY.dump_python(memory, mode="json", exclude_defaults=True)
     for part in ("reports", "operations", "probes", "services", "unread"):
         while (entries := details.get(part)) and len(json.dumps(details)) > _LARGEST_DETAILS:
             kept = len(entries) * 9 // 10

@@ -86,6 +86,8 @@ class Delivery:
     record: Record
     planner: str = ""
     acknowledged: bool = False
+    # While no planner is set: the one that last was.
+    former_planner: str = ""
 
 
 class Refusal(Exception):

@@ -64,6 +64,14 @@ class Tally:
 
 
 @dataclass(frozen=True)
+class Census:
+    """What the workflow remembers."""
+
+    nodes: int
+    skyhooks: dict[str, Tally]
+
+
+@dataclass(frozen=True)
 class Announcement:
     name: str
     uid: str

@@ -11,6 +11,7 @@ from temporalio.common import RawValue
 from longwatch import wire
 from longwatch.outcomes import Outcome
 from longwatch.records import verdict_of
+from longwatch.workflows.details import from_details, to_details
 from longwatch.workflows.inputs import read_reason, read_wake
 from longwatch.workflows.loop import Loop
 from longwatch.workflows.passes import Pass
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 Argument = TypeVar("Argument")
+Memory = TypeVar("Memory")
 
 
 class KeyWorkflow:
@@ -28,7 +30,7 @@ class KeyWorkflow:
     The base class supplies `run`, the signals and the query. It runs one pass at a time, debounces and
     backs off on durable timers, and continues as new. `reconcile` is workflow code: it orders steps and
     does no I/O, and a change to that order needs `workflow.patched` while workflows are open.
-    Attributes set on `self` are lost at continue-as-new; keep what matters in `details`.
+    Attributes set on `self` are lost at continue-as-new; keep what matters with `remember`.
     """
 
     _pass: Pass
@@ -61,10 +63,20 @@ class KeyWorkflow:
         """
         return frozenset(cause.kind for cause in self._pass.progress.causes)
 
-    @property
-    def details(self) -> dict[str, Any]:
-        """Plain JSON of up to 64 KiB, kept from pass to pass until the key is gone, and shown in `status`."""
-        return self._pass.state.details
+    def remember(self, value: object) -> None:
+        """Keep a dataclass, model or dict in place of the last, until the key is gone.
+
+        It stands even if the pass then fails, and `status` shows it as `details`. Raises ValueError, and
+        keeps the last, if it is not JSON of at most 64 KiB.
+        """
+        self._pass.state.details = to_details(value)
+
+    def recall(self, model: type[Memory]) -> Memory | None:
+        """A copy of what was last remembered, read as a `model`. None if that is nothing, or empty.
+
+        An earlier version of your code may have written it, so give new fields defaults.
+        """
+        return from_details(model, self._pass.state.details)
 
     async def read(
         self, step: Callable[..., Awaitable[Result]], *arguments: Any, slow: bool = False, summary: str = ""
@@ -93,6 +105,8 @@ class KeyWorkflow:
         It starts no write once that plan is 30 s old: the pass begins again instead. A step that deletes,
         deregisters or scales down must read its grounds again and pass `rereads=True`, which counts the
         30 s from that step's own last read.
+
+        If `plan` is a list, the summary gives its length, and more than 200 items make the step `slow`.
         """
         result: Result = await self._pass.step(
             step, [plan], may_write=True, rereads=rereads, slow=slow, summary=summary
@@ -110,8 +124,8 @@ class KeyWorkflow:
     async def sleep(self, duration: timedelta, *, summary: str = "Wait within the pass") -> None:
         """Wait on a durable timer. Wake-ups meanwhile cause one more pass after this one.
 
-        If several hundred signals arrive first, the pass begins again in a new run. Keep the deadline in
-        `details` if the wait must not start over then.
+        If several hundred signals arrive first, the pass begins again in a new run. `remember` the
+        deadline if the wait must not start over then.
         """
         await self._pass.sleep(duration, summary)
 

@@ -8,16 +8,7 @@ from temporalio import workflow
 from longwatch import Again, Done, Gone, KeyWorkflow, Outcome, StepFailed
 from longwatch.activities.cloudmap import annotate_service, plan_endpoints, record_names, set_gates
 from longwatch.activities.cloudmap_writes import create_service, release_services, sync_instances
-from longwatch.rules.cloudmap_progress import (
-    HEALTH_LAG,
-    MEMORY,
-    Job,
-    Memory,
-    Plan,
-    Progress,
-    details_of,
-    next_look,
-)
+from longwatch.rules.cloudmap_progress import HEALTH_LAG, Job, Memory, Plan, Progress, details_of, next_look
 
 
 @workflow.defn(name="longwatch.cloudmap", sandboxed=False)
@@ -26,18 +17,18 @@ class CloudMapWorkflow(KeyWorkflow):
 
     async def reconcile(self) -> Outcome:
         thorough = bool(self.causes & {"resync", "manual"})
-        memory = MEMORY.validate_python(self.details)
+        memory = self.recall(Memory) or Memory()
         plan = await self.read(
             plan_endpoints, memory, thorough, slow=True, summary="Compare the pods with Cloud Map"
         )
         if not plan:
             return Gone("the VirtualNode is gone or does not use Cloud Map")
-        self._remember(plan.memory)
+        self.remember(details_of(plan.memory))
         job = Job(plan.uid, plan.current, plan.memory, thorough)
         if plan.claim:
             await self.write(record_names, plan.claim, summary="Record the names and add the finalizer")
         if plan.gates:
-            await self.write(set_gates, plan.gates, summary=f"Set pods' readiness gates ({len(plan.gates)})")
+            await self.write(set_gates, plan.gates, summary="Set pods' readiness gates")
         try:
             job = await self._provide_service(plan, job)
         except StepFailed:
@@ -52,7 +43,7 @@ class CloudMapWorkflow(KeyWorkflow):
             if await self.write(release_services, job, rereads=True, slow=True, summary=summary):
                 return Gone("nothing of the VirtualNode is left in Cloud Map")
         delay = next_look(plan, progress, self.now().timestamp())
-        self._remember(progress.memory)
+        self.remember(details_of(progress.memory))
         message = (
             f"instances in place: {plan.registered}, operations pending: {len(progress.memory.operations)}"
         )
@@ -77,14 +68,10 @@ class CloudMapWorkflow(KeyWorkflow):
         if any(service.custom_health for service in job.memory.services.values()):
             job.memory.verify_health_at = self.now().timestamp() + HEALTH_LAG
         # This stands if the step never reports back.
-        self._remember(replace(job.memory, in_doubt=True, reports={}))
+        self.remember(details_of(replace(job.memory, in_doubt=True, reports={})))
         summary = (
             f"Register {plan.to_register}, deregister {plan.to_deregister}, set health of {plan.to_report}"
         )
         progress = await self.write(sync_instances, job, rereads=True, slow=True, summary=summary)
-        self._remember(progress.memory)
+        self.remember(details_of(progress.memory))
         return progress
-
-    def _remember(self, memory: Memory) -> None:
-        self.details.clear()
-        self.details.update(details_of(memory))

@@ -12,8 +12,6 @@ from longwatch.activities.clusterprofile import (
     update_profiles,
 )
 
-# More writes than this take seconds, which is too long to hold a workflow task.
-_MANY = 200
 _CONFIRM_AFTER = timedelta(milliseconds=500)
 
 
@@ -21,22 +19,19 @@ _CONFIRM_AFTER = timedelta(milliseconds=500)
 class ClusterProfileWorkflow(KeyWorkflow):
     async def reconcile(self) -> Outcome:
         # A cache that is behind could miss a fault that has been reported, which would then flap.
-        try_cache = self.causes == {"event"} and not self.details.get("faulty")
+        try_cache = self.causes == {"event"} and not self.recall(dict)
         summary = "Compare the bound sets' clusters with the profiles"
         plan = await self.read(plan_profiles, try_cache, summary=summary)
-        self.details.clear()
-        if plan.faulty:
-            self.details["faulty"] = True
+        self.remember({"faulty": True} if plan.faulty else {})
         if plan.gone:
             return Gone(plan.gone)
-        if count := len(plan.create):
-            summary = f"Create ClusterProfiles ({count})"
-            await self.write(create_profiles, plan.create, slow=count > _MANY, summary=summary)
-        if count := len(plan.delete):
-            summary = f"Delete ClusterProfiles ({count}), if still unwanted"
-            await self.write(delete_profiles, plan.delete, rereads=True, slow=count > _MANY, summary=summary)
-        if count := len(plan.update):
-            summary = f"Copy status and labels to ClusterProfiles ({count})"
-            await self.write(update_profiles, plan.update, rereads=True, slow=count > _MANY, summary=summary)
+        if plan.create:
+            await self.write(create_profiles, plan.create, summary="Create ClusterProfiles")
+        if plan.delete:
+            summary = "Delete ClusterProfiles that are still unwanted"
+            await self.write(delete_profiles, plan.delete, rereads=True, summary=summary)
+        if plan.update:
+            summary = "Copy status and labels to ClusterProfiles"
+            await self.write(update_profiles, plan.update, rereads=True, summary=summary)
         message = f"clusters selected: {plan.wanted}"
         return Again(_CONFIRM_AFTER, message) if plan.provisional else Done(message)

@@ -16,11 +16,9 @@ class CordonWorkflow(KeyWorkflow):
             return Gone("the node is uncordoned or gone")
         changed = 0
         if plan.pods:
-            changed = await self.write(
-                mark_pods, plan.pods, summary=f"Set DisruptionTarget on pods ({len(plan.pods)})"
-            )
+            changed = await self.write(mark_pods, plan.pods, summary="Set DisruptionTarget on pods")
         if plan.evictions:
-            summary = f"Write lastEviction on EvictionAutoScalers ({len(plan.evictions)})"
+            summary = "Write lastEviction on EvictionAutoScalers"
             await self.write(record_evictions, plan.evictions, summary=summary)
         return Again(
             timedelta(seconds=1 if changed else plan.cooldown),

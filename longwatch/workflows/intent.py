@@ -17,11 +17,11 @@ _ROLLOUT = timedelta(minutes=2)
 class IntentWorkflow(KeyWorkflow):
     async def reconcile(self) -> Outcome:
         reading = await self.read(read_intent, summary="Read the Intent and build its record")
-        resend = bool(self.causes & {"manual", "resync"})
-        record = next_record(self.key, reading, self._last(), resend=resend)
+        last, resend = self.recall(Delivery), bool(self.causes & {"manual", "resync"})
+        record = next_record(self.key, reading, last, resend=resend)
         if record:
             try:
-                await self._deliver(record, reading)
+                await self._deliver(record, reading, last)
             except StepFailed as failure:
                 if not failure.timed_out:
                     raise
@@ -37,26 +37,20 @@ class IntentWorkflow(KeyWorkflow):
         # In a rollout, the new watcher's sweep can be served by a worker that still has the old planner.
         return Again(_ROLLOUT, message) if "start" in self.causes and reading.record else Done(message)
 
-    async def _deliver(self, record: Record, reading: Reading) -> None:
-        record = replace(record, sequence=next_sequence(self._last(), self.now()))
-        former = self.details.pop("former_planner", "") or self.details.get("planner", "")
+    async def _deliver(self, record: Record, reading: Reading, last: Delivery | None) -> None:
+        record = replace(record, sequence=next_sequence(last, self.now()))
+        former = (last.former_planner or last.planner) if last and not reading.planner else ""
+        attempt = Delivery(record, reading.planner, former_planner=former)
         # Noted first, since an attempt that fails or times out may have reached the planner all the same.
-        self.details.update(asdict(Delivery(record, reading.planner)))
+        self.remember(attempt)
         timeout = timedelta(seconds=reading.timeout)
         if reading.planner:
             await self.call("plan_intent", asdict(record), task_queue=reading.planner, timeout=timeout)
-            self.details["acknowledged"] = True
-        elif former:
-            self.details["former_planner"] = former
-            if record.deleted:
-                # This worker may be the outgoing one of a rollout. One try only: the planner may be retired.
-                with suppress(StepFailed):
-                    await self.call("plan_intent", asdict(record), task_queue=former, timeout=timeout)
-
-    def _last(self) -> Delivery | None:
-        if not (details := self.details):
-            return None
-        return Delivery(Record(**details["record"]), details["planner"], details["acknowledged"])
+            self.remember(replace(attempt, acknowledged=True))
+        elif former and record.deleted:
+            # This worker may be the outgoing one of a rollout. One try only: the planner may be retired.
+            with suppress(StepFailed):
+                await self.call("plan_intent", asdict(record), task_queue=former, timeout=timeout)
 
 
 def _summary(reading: Reading, *, sent: bool) -> str:

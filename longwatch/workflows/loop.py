@@ -1,9 +1,7 @@
 """The life of one key's workflow: wait, run a pass, record it, and roll over before the history grows."""
 
-import json
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -31,8 +29,6 @@ from longwatch.workflows.dispatch import TemporalEngine, run_is_long
 from longwatch.workflows.inputs import read_start
 from longwatch.workflows.passes import Overgrown, Pass, Refused
 from longwatch.workflows.schedule import Deadline
-
-_LARGEST_DETAILS = 64 * 1024
 
 log = structlog.get_logger()
 
@@ -132,7 +128,6 @@ class Loop:
         return None
 
     async def _run_pass(self, progress: Progress, reconcile: Callable[[Pass], Awaitable[Verdict]]) -> None:
-        details = deepcopy(self._state.details)
         workflow.set_current_details(report.details(self._state, None))
         current = Pass(TemporalEngine(self._controller), self._start, self._state, progress)
         try:
@@ -140,22 +135,8 @@ class Loop:
         except Refused as refusal:
             raise ApplicationError(str(refusal), type="InvalidKey", non_retryable=True) from None
         except Overgrown:
-            self._keep_details(details)
             self._continue_as_new()
-        if not self._keep_details(details):
-            verdict = Verdict("failed", f"`details` must be plain JSON of at most {_LARGEST_DETAILS} bytes")
         self._record(progress, verdict)
-
-    def _keep_details(self, before: dict[str, Any]) -> bool:
-        """Details that could not be carried over continue-as-new would wedge the workflow."""
-        try:
-            encoded = json.dumps(self._state.details, allow_nan=False, ensure_ascii=False).encode()
-            encode(KeyState(details=self._state.details))
-        except (TypeError, ValueError, RecursionError):
-            encoded = None
-        fits = encoded is not None and len(encoded) <= _LARGEST_DETAILS
-        self._state.details = json.loads(encoded) if encoded and fits else before
-        return fits
 
     def _record(self, progress: Progress, verdict: Verdict) -> None:
         state, effects, now = self._state, progress.effects, workflow.time()

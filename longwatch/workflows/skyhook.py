@@ -1,12 +1,12 @@
 """The order of the skyhook controller's steps."""
 
-from dataclasses import asdict
+from dataclasses import replace
 
 from temporalio import workflow
 
 from longwatch import Done, KeyWorkflow, Outcome
 from longwatch.activities.skyhook import announce_counts, label_nodes, match_nodes
-from longwatch.rules.skyhook import Announcement, Changes, Tally, tallies
+from longwatch.rules.skyhook import Announcement, Census, Changes, tallies
 
 
 @workflow.defn(name="longwatch.skyhook", sandboxed=False)
@@ -14,21 +14,14 @@ class SkyhookWorkflow(KeyWorkflow):
     async def reconcile(self) -> Outcome:
         plan = await self.read(match_nodes, summary="Match every node against every Skyhook")
         changes = Changes()
-        if count := len(plan.relabel):
-            summary = f"Relabel nodes ({count})"
-            changes = await self.write(
-                label_nodes, plan.relabel, rereads=True, slow=count > 200, summary=summary
-            )
-        now = tallies(self._tallies(), plan.counts, changes)
-        self.details.update(nodes=plan.nodes, skyhooks={name: asdict(one) for name, one in now.items()})
+        if plan.relabel:
+            changes = await self.write(label_nodes, plan.relabel, rereads=True, summary="Relabel nodes")
+        before = self.recall(Census)
+        now = tallies(before.skyhooks if before else None, plan.counts, changes)
+        self.remember(Census(plan.nodes, now))
         news = [Announcement(c.name, c.uid, now[c.name]) for c in plan.counts if not now[c.name].announced]
         if news and not plan.more:
-            await self.write(announce_counts, news, summary=f"Post Events on Skyhooks ({len(news)})")
-            for one in news:
-                self.details["skyhooks"][one.name]["announced"] = True
+            await self.write(announce_counts, news, summary="Post Events on Skyhooks")
+            told = {name: replace(tally, announced=True) for name, tally in now.items()}
+            self.remember(Census(plan.nodes, told))
         return Done(f"nodes: {plan.nodes}, Skyhooks: {plan.skyhooks}")
-
-    def _tallies(self) -> dict[str, Tally] | None:
-        if "skyhooks" not in self.details:
-            return None
-        return {name: Tally(**fields) for name, fields in self.details["skyhooks"].items()}

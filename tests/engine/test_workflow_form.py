@@ -27,6 +27,15 @@ async def large_batch(ctx: Context) -> str:
     return number * 900_000
 
 
+async def take_all(ctx: Context, items: list[int]) -> None:
+    pass
+
+
+async def complain(ctx: Context) -> None:
+    ctx.fail("the first\nsite is down")
+    ctx.fail("so is the second")
+
+
 async def conflicting(ctx: Context, _: None) -> None:
     await ctx.kube.patch(CONFIG_MAP, ctx.name, ctx.namespace, {}, resource_version="1")
 
@@ -57,18 +66,24 @@ class Misbehaving(KeyWorkflow):
                     group.create_task(self.sleep(timedelta(hours=1)))
             case "batching":
                 number = (await self.read(large_batch))[0]
-                self.details["rounds"] = self.details.get("rounds", "") + number
+                self.remember({"rounds": (self.recall(dict) or {}).get("rounds", "") + number})
                 return Failed("the first round failed") if number == "1" else None
+            case "listing":
+                await self.write(take_all, [0] * 200)
+                await self.write(take_all, [0] * 201, summary="Take more")
+            case "complaining":
+                await self.read(complain)
+                self.remember({"carried_on": True})
             case "sneaky":
                 await self.read(sneaky)
             case "buggy":
                 raise TimeoutError
             case "hoarding":
-                self.details["all"] = object()
+                self.remember({"all": object()})
             case "unheard":
                 await self.call("absent", {}, task_queue="nobody", timeout=timedelta(seconds=1))
             case "patient":
-                self.details["waits"] = self.details.get("waits", 0) + 1
+                self.remember({"waits": (self.recall(dict) or {}).get("waits", 0) + 1})
                 await self.sleep(timedelta(hours=1))
         return None
 
@@ -82,7 +97,7 @@ async def test_mistakes_in_a_workflow_fail_the_pass_and_name_the_cause(script):
         "swallowing": "has been modified",
         "grouping": "has been modified",
         "buggy": "TimeoutError",
-        "hoarding": "`details` must be plain JSON",
+        "hoarding": "holding only what JSON can",
         "unheard": "absent on task queue nobody timed out",
     }
     script.declare(workflow=Misbehaving, steps=[oversized, sneaky, take, large, conflicting])
@@ -102,6 +117,26 @@ async def test_large_plans_stop_running_locally_before_they_overfill_one_workflo
     await script.status("bulky", state="idle")
     (run, *_) = await eventually(script.runs)
     assert sum(event.HasField("marker_recorded_event_attributes") for event in run.events) == 2
+
+
+async def test_a_write_of_a_list_shows_its_length_and_runs_locally_only_up_to_200_items(script):
+    script.declare(workflow=Misbehaving, steps=[take_all])
+    await script.start()
+    await script.put("listing")
+    await script.status("listing", state="idle")
+    (local,) = await script.events("marker_recorded", "listing")
+    (ordinary,) = await script.events("activity_task_scheduled", "listing")
+    assert local.user_metadata.summary.data == b'"Take all (200)"'
+    assert ordinary.user_metadata.summary.data == b'"Take more (201)"'
+
+
+async def test_a_reported_error_fails_the_pass_without_stopping_it_or_losing_what_it_remembered(script):
+    script.declare(workflow=Misbehaving, steps=[complain])
+    await script.start()
+    await script.put("complaining")
+    status = await script.status("complaining", state="failing")
+    assert status["error"] == "the first site is down (and 1 more)"
+    assert status["details"] == {"carried_on": True}
 
 
 async def test_a_pass_that_spans_runs_keeps_its_place_its_failure_and_a_wake_up_that_came_meanwhile(script):

@@ -1,11 +1,10 @@
-import json
-
 import pytest
 
 from longwatch.rules import cloudmap_progress as rules
 from longwatch.rules.cloudmap import GATE
 from longwatch.rules.cloudmap_instances import Service
 from longwatch.rules.cloudmap_progress import Health, Memory, Operation, Plan, Progress
+from longwatch.workflows.details import from_details, to_details
 from tests.support.cloudmap import ADDRESS, pod
 
 
@@ -107,7 +106,6 @@ def test_the_fullest_memory_fits_a_workflows_details_and_dropped_operations_are_
         reports={address(n): Health(False, now) for n in range(rules.MOST_REPORTS)},
     )
     details = rules.details_of(memory)
-    assert len(json.dumps(details)) <= 64 * 1024
-    kept = rules.MEMORY.validate_python(details)
+    kept = from_details(rules.Memory, to_details(details))
     assert (kept == memory, kept.in_doubt) == (id_length == 64, id_length == 255)
     assert (kept.probes == memory.probes) is (services == 3)
