@@ -7,7 +7,7 @@ from pydantic import Field
 from temporalio import workflow
 
 from longwatch import Context, Controller, Done, Gone, KeyWorkflow, Outcome, Right, Settings, Watch
-from longwatch.kube import DEPLOYMENT, Json
+from longwatch.kube import DEPLOYMENT, Json, labels_of
 
 CANARY_OF = "example.com/canary-of"
 BAKING = "example.com/baking"
@@ -50,7 +50,7 @@ class CanaryWorkflow(KeyWorkflow):
 
 async def inspect_canary(ctx: Context) -> Finding:
     canary = await ctx.kube.get(DEPLOYMENT, ctx.name, ctx.namespace)
-    if not canary or not (name := canary["metadata"].get("labels", {}).get(CANARY_OF)):
+    if not canary or not (name := labels_of(canary).get(CANARY_OF)):
         return Finding(is_canary=False)
     stable = await ctx.kube.get(DEPLOYMENT, name, ctx.namespace)
     if not stable or not is_healthy(canary) or container(stable)["image"] == container(canary)["image"]:

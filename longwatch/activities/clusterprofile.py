@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from longwatch import Context
-from longwatch.kube import NAMESPACE, Json
+from longwatch.kube import NAMESPACE, Json, by_name, is_terminating
 from longwatch.rules import clusterprofile as rules
 from longwatch.rules.clusterprofile import (
     BINDING,
@@ -58,7 +58,7 @@ async def update_profiles(ctx: Context, names: list[str]) -> None:
     """Reads what it copies, since claims and messages are too large for a plan."""
     only = {"metadata.name": names[0]} if len(names) == 1 else None
     clusters, profiles = map(
-        rules.by_name,
+        by_name,
         await asyncio.gather(
             ctx.kube.list(CLUSTER, fields=only), ctx.kube.list(PROFILE, ctx.key, fields=only)
         ),
@@ -84,7 +84,7 @@ async def update_profiles(ctx: Context, names: list[str]) -> None:
 
 async def _is_active(ctx: Context) -> bool:
     namespace = await ctx.kube.get(NAMESPACE, ctx.key, metadata_only=True)
-    return namespace is not None and not rules.is_terminating(namespace)
+    return namespace is not None and not is_terminating(namespace)
 
 
 async def _compare(
@@ -93,8 +93,8 @@ async def _compare(
     (selection, clusters), listed = await asyncio.gather(
         _select(ctx, bindings, cached=cached), ctx.kube.list(PROFILE, ctx.key, cached=cached)
     )
-    profiles = rules.by_name(listed)
-    return selection, profiles, rules.tasks(selection, rules.by_name(clusters), profiles, datetime.now(UTC))
+    profiles = by_name(listed)
+    return selection, profiles, rules.tasks(selection, by_name(clusters), profiles, datetime.now(UTC))
 
 
 async def _select(

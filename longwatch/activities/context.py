@@ -12,7 +12,7 @@ import structlog
 
 from longwatch.activities.guard import StalePlan, WriteGuard
 from longwatch.keys import KeyedBy, namespace_of
-from longwatch.kube import Conflict, Json, Kube, KubeError, NotFound, Resource
+from longwatch.kube import Conflict, Json, Kube, KubeError, NotFound, Resource, key_of
 from longwatch.records import FAULTS_TRACKED, add_effects
 from longwatch.settings import Settings, SettingsType, as_model
 from longwatch.text import explain, one_line
@@ -132,8 +132,7 @@ class Context:
         """
         obj = about.model_dump(mode="json", by_alias=True) if isinstance(about, Resource) else about
         metadata, effects = obj["metadata"], self._attempt.result.effects
-        path = "/".join(filter(None, (metadata.get("namespace"), metadata["name"])))
-        fault = Fault(one_line(f"{obj['kind']} {path}"), one_line(reason, 128), one_line(message))
+        fault = Fault(one_line(f"{obj['kind']} {key_of(obj)}"), one_line(reason, 128), one_line(message))
         fault_id = hashlib.sha256(f"{metadata.get('uid')} {fault}".encode()).hexdigest()[:12]
         if fault_id in effects.fault_ids or len(effects.fault_ids) >= FAULTS_TRACKED:
             return

@@ -15,6 +15,7 @@ from longwatch.kube import (
     Json,
     NotFound,
     Selector,
+    is_terminating,
     timestamp,
 )
 from longwatch.rules import cordon as rules
@@ -94,11 +95,7 @@ async def record_evictions(ctx: Context, evictions: list[Eviction]) -> None:
 async def _autoscalers(ctx: Context, namespace: str) -> tuple[dict[str, str], dict[str, Selector]]:
     """By name: the uid of each autoscaler, and the selector of each that is in force."""
     autoscalers = await ctx.kube.list(EVICTION_AUTOSCALER, namespace, metadata_only=True)
-    uids = {
-        a["metadata"]["name"]: a["metadata"]["uid"]
-        for a in autoscalers
-        if not a["metadata"].get("deletionTimestamp")
-    }
+    uids = {a["metadata"]["name"]: a["metadata"]["uid"] for a in autoscalers if not is_terminating(a)}
     selectors: dict[str, Selector] = {}
     if uids and await _is_enabled(ctx, namespace):
         for budget in await ctx.kube.list(POD_DISRUPTION_BUDGET, namespace):

@@ -3,16 +3,8 @@
 import asyncio
 
 from longwatch import Context
-from longwatch.kube import NODE, Json
-from longwatch.rules.skyhook import (
-    SKYHOOK,
-    Announcement,
-    Changes,
-    Matcher,
-    SkyhookPlan,
-    event_note,
-    labels_of,
-)
+from longwatch.kube import NODE, Json, by_name, labels_of
+from longwatch.rules.skyhook import SKYHOOK, Announcement, Changes, Matcher, SkyhookPlan, event_note
 
 
 async def match_nodes(ctx: Context) -> SkyhookPlan:
@@ -57,4 +49,4 @@ async def _read(ctx: Context, fields: dict[str, str] | None = None) -> tuple[Mat
     skyhooks, nodes = await asyncio.gather(
         ctx.kube.list(SKYHOOK), ctx.kube.list(NODE, fields=fields, metadata_only=True)
     )
-    return Matcher(skyhooks), {node["metadata"]["name"]: node for node in nodes}
+    return Matcher(skyhooks), by_name(nodes)

@@ -19,6 +19,8 @@ from longwatch.kube import (
     InvalidName,
     Json,
     KindMissing,
+    by_name,
+    is_terminating,
 )
 from longwatch.rules import surge_objects as objects
 from longwatch.rules.eviction import EVICTION_AUTOSCALER
@@ -100,9 +102,9 @@ async def _read(ctx: Context) -> World:
         kube.get(EVICTION_AUTOSCALER, ctx.name, namespace),
         kube.list(DEPLOYMENT, namespace, labels=HOLDER + holder(ctx.name)),
     )
-    if budget and budget["metadata"].get("deletionTimestamp"):
+    if budget and is_terminating(budget):
         budget = None
-    world = World(ctx.name, home, budget, autoscaler, _by_name(raised))
+    world = World(ctx.name, home, budget, autoscaler, by_name(raised))
     target = objects.target_of(autoscaler)
     if target and target not in world.deployments:
         with suppress(InvalidName):  # No Deployment can have such a name.
@@ -118,7 +120,7 @@ async def _read(ctx: Context) -> World:
     # A rollout wakes the key again and again, so its pods are listed only when they could matter.
     if budget and active and (world.mid_drain() or objects.is_blocked(budget)):
         nodes = await kube.list(NODE, fields="spec.unschedulable=true", metadata_only=True)
-        world = replace(world, cordoned=frozenset(_by_name(nodes)))
+        world = replace(world, cordoned=frozenset(by_name(nodes)))
         if not unresolved and (nodes or world.mid_drain()):
             world = await _with_pods(ctx, world)
             if not world.knows_target():  # The displaced pods are another Deployment's.
@@ -138,9 +140,11 @@ async def _with_owners(ctx: Context, world: World) -> World:
         kube.list(DEPLOYMENT, namespace), kube.list(REPLICA_SET, namespace, metadata_only=True)
     )
     in_use = {objects.replica_set_of(pod) for pod in world.pods}
-    owners = {objects.owner_of(each, "Deployment") for each in replica_sets if _name(each) in in_use}
+    owners = {
+        objects.owner_of(each, "Deployment") for name, each in by_name(replica_sets).items() if name in in_use
+    }
     # Those already read stay as they were, so that none is newer than its autoscaler.
-    named = {**_by_name(deployments), **world.deployments}
+    named = {**by_name(deployments), **world.deployments}
     return replace(world, deployments=named, owners=frozenset(name for name in named if name in owners))
 
 
@@ -156,12 +160,3 @@ def _opts_in(ctx: Context, namespace: Json | None) -> bool:
         return bool(is_enabled(namespace, ctx.settings(SurgeSettings)))
     except ValueError:
         return False  # The plan reports it.
-
-
-def _name(obj: Json) -> str:
-    name: str = obj["metadata"]["name"]
-    return name
-
-
-def _by_name(found: list[Json]) -> dict[str, Json]:
-    return {_name(obj): obj for obj in found}

@@ -3,7 +3,7 @@
 from longwatch import Cache, Controller, Right, Watch
 from longwatch.activities.cloudmap import annotate_service, plan_endpoints, record_names, set_gates
 from longwatch.activities.cloudmap_writes import create_service, release_services, sync_instances
-from longwatch.kube import EVENT, NODE, POD, Json
+from longwatch.kube import EVENT, NODE, POD, Json, annotations_of, key_of, labels_of
 from longwatch.rules.cloudmap import (
     ENDED_PHASES,
     FINALIZER,
@@ -18,14 +18,12 @@ from longwatch.workflows.cloudmap import CloudMapWorkflow
 
 
 def _own_key(node: Json, _: Cache) -> list[str]:
-    metadata = node["metadata"]
-    to_clean_up = FINALIZER in metadata.get("finalizers", ()) or RECORD in metadata.get("annotations", ())
-    return [f"{metadata['namespace']}/{metadata['name']}"] if uses_cloud_map(node) or to_clean_up else []
+    to_clean_up = FINALIZER in node["metadata"].get("finalizers", ()) or RECORD in annotations_of(node)
+    return [key_of(node)] if uses_cloud_map(node) or to_clean_up else []
 
 
 def _selecting_nodes(pod: Json, cache: Cache) -> list[str]:
-    metadata = pod["metadata"]
-    return cache.index(VIRTUAL_NODE, SelectorTable, metadata["namespace"]).keys(metadata.get("labels", {}))
+    return cache.index(VIRTUAL_NODE, SelectorTable, pod["metadata"]["namespace"]).keys(labels_of(pod))
 
 
 cloudmap = Controller(

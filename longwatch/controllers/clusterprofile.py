@@ -11,7 +11,7 @@ from longwatch.activities.clusterprofile import (
     plan_profiles,
     update_profiles,
 )
-from longwatch.kube import EVENT, NAMESPACE, InvalidSelector, Json, Selector
+from longwatch.kube import EVENT, NAMESPACE, InvalidSelector, Json, Selector, by_name, labels_of
 from longwatch.rules import clusterprofile as rules
 from longwatch.rules.clusterprofile import BINDING, CLUSTER, CLUSTER_SET, PROFILE
 from longwatch.workflows.clusterprofile import ClusterProfileWorkflow
@@ -27,7 +27,7 @@ def _namespaces_by_set(bindings: list[Json]) -> dict[str, set[str]]:
 
 def _selectors_by_set(sets: list[Json]) -> dict[str, Selector]:
     # A broken set's profiles stay and are kept in step, so any cluster may matter to its namespaces.
-    selectors = dict.fromkeys(rules.by_name(sets), Selector.parse({}))
+    selectors = dict.fromkeys(by_name(sets), Selector.parse({}))
     for cluster_set in sets:
         with suppress(InvalidSelector):
             selectors[cluster_set["metadata"]["name"]] = rules.selector_of(cluster_set)
@@ -39,7 +39,7 @@ def _namespaces_for_set(cluster_set: Json, cache: Cache) -> set[str]:
 
 
 def _namespaces_for_cluster(cluster: Json, cache: Cache) -> Iterator[str]:
-    labels, selectors = cluster["metadata"].get("labels"), cache.index(CLUSTER_SET, _selectors_by_set)
+    labels, selectors = labels_of(cluster), cache.index(CLUSTER_SET, _selectors_by_set)
     for name, namespaces in cache.index(BINDING, _namespaces_by_set).items():
         if name in selectors and selectors[name].matches(labels):
             yield from namespaces

@@ -2,14 +2,14 @@
 
 from longwatch import Cache, Controller, Right, Watch
 from longwatch.activities.cordon import mark_pods, match_pods, record_evictions
-from longwatch.kube import EVENT, NAMESPACE, NODE, POD, POD_DISRUPTION_BUDGET, Json
+from longwatch.kube import EVENT, NAMESPACE, NODE, POD, POD_DISRUPTION_BUDGET, Json, key_of
 from longwatch.rules.eviction import ENABLE, EVICTION_AUTOSCALER, CooldownSettings
 from longwatch.workflows.cordon import CordonWorkflow
 
 
 def _cordoned_nodes(_: Json, cache: Cache) -> list[str]:
     """All of them: knowing which hold the selected pods would take a watch on every pod."""
-    return [node["metadata"]["name"] for node in cache.list(NODE)]
+    return [key_of(node) for node in cache.list(NODE)]
 
 
 def _nodes_for_budget(budget: Json, cache: Cache) -> list[str]:

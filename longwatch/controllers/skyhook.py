@@ -4,8 +4,8 @@ from datetime import timedelta
 
 from longwatch import Cache, Controller, Right, Watch
 from longwatch.activities.skyhook import announce_counts, label_nodes, match_nodes
-from longwatch.kube import EVENT, NODE, Json
-from longwatch.rules.skyhook import SKYHOOK, Matcher, differ_only_in_our_labels, labels_of
+from longwatch.kube import EVENT, NODE, Json, labels_of
+from longwatch.rules.skyhook import SKYHOOK, Matcher, differ_only_in_our_labels
 from longwatch.workflows.skyhook import SkyhookWorkflow
 
 _ALL = "all"

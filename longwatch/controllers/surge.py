@@ -17,6 +17,7 @@ from longwatch.kube import (
     REPLICA_SET,
     Json,
     Selector,
+    key_of,
 )
 from longwatch.rules.eviction import ENABLE, EVICTION_AUTOSCALER
 from longwatch.rules.surge import is_enabled
@@ -37,19 +38,15 @@ _MARKS = ["metadata.labels", *(f"metadata.annotations[{name}]" for name in (MARK
 _PAUSES = [f"metadata.annotations[{name}]" for name in (PAUSED, PAUSED_REPLICAS)]
 
 
-def _key(obj: Json) -> str:
-    return f"{obj['metadata']['namespace']}/{obj['metadata']['name']}"
-
-
 def _by_target(autoscalers: list[Json]) -> dict[str | None, list[str]]:
     keys = defaultdict(list)
     for autoscaler in autoscalers:
-        keys[target_of(autoscaler)].append(_key(autoscaler))
+        keys[target_of(autoscaler)].append(key_of(autoscaler))
     return keys
 
 
 def _selectors(budgets: list[Json]) -> dict[str, Selector]:
-    return {_key(budget): selector_of(budget) for budget in budgets}
+    return {key_of(budget): selector_of(budget) for budget in budgets}
 
 
 def _takes_part(namespace: str, cache: Cache) -> bool:
@@ -60,7 +57,7 @@ def _takes_part(namespace: str, cache: Cache) -> bool:
 
 
 def _for_budget_status(budget: Json, cache: Cache) -> list[str]:
-    return [_key(budget)] if _takes_part(budget["metadata"]["namespace"], cache) else []
+    return [key_of(budget)] if _takes_part(budget["metadata"]["namespace"], cache) else []
 
 
 def _for_node(node: Json, cache: Cache) -> Iterable[str]:
@@ -70,12 +67,12 @@ def _for_node(node: Json, cache: Cache) -> Iterable[str]:
         blocked = (budget for budget in budgets if not budget.get("status", {}).get("disruptionsAllowed"))
         return [key for budget in blocked for key in _for_budget_status(budget, cache)]
     autoscalers = cache.list(EVICTION_AUTOSCALER)
-    return [_key(each) for each in autoscalers if FINALIZER in each["metadata"].get("finalizers", ())]
+    return [key_of(each) for each in autoscalers if FINALIZER in each["metadata"].get("finalizers", ())]
 
 
 def _for_namespace(namespace: Json, cache: Cache) -> Iterable[str]:
     name = namespace["metadata"]["name"]
-    return map(_key, [*cache.list(POD_DISRUPTION_BUDGET, name), *cache.list(EVICTION_AUTOSCALER, name)])
+    return map(key_of, [*cache.list(POD_DISRUPTION_BUDGET, name), *cache.list(EVICTION_AUTOSCALER, name)])
 
 
 def _for_template(deployment: Json, cache: Cache) -> list[str]:

@@ -1,7 +1,7 @@
 """An async Kubernetes client on plain JSON, with the helpers that controllers need. No Temporal in here."""
 
 from longwatch.kube.client import Kube
-from longwatch.kube.conditions import find_condition, set_condition, timestamp
+from longwatch.kube.conditions import find_condition, is_condition_true, set_condition, timestamp
 from longwatch.kube.errors import (
     AlreadyExists,
     ApiError,
@@ -33,6 +33,7 @@ from longwatch.kube.kinds import (
     Json,
     Kind,
 )
+from longwatch.kube.metadata import annotations_of, by_name, is_terminating, key_of, labels_of
 from longwatch.kube.ownership import add_finalizer, owner_reference, remove_finalizer
 from longwatch.kube.resources import Metadata, Model, OwnerReference, Resource, parse
 from longwatch.kube.selectors import InvalidSelector, Selector
@@ -73,7 +74,13 @@ __all__ = [
     "Unreachable",
     "Unreadable",
     "add_finalizer",
+    "annotations_of",
+    "by_name",
     "find_condition",
+    "is_condition_true",
+    "is_terminating",
+    "key_of",
+    "labels_of",
     "owner_reference",
     "parse",
     "remove_finalizer",

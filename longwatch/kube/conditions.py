@@ -19,6 +19,12 @@ def find_condition(conditions: list[Json] | None, type: str) -> Json | None:
     return next((condition for condition in conditions or () if condition.get("type") == type), None)
 
 
+def is_condition_true(obj: Json, type: str) -> bool:
+    """Whether the object's status has that condition as True. Absent and Unknown are not."""
+    condition = find_condition((obj.get("status") or {}).get("conditions"), type)
+    return bool(condition and condition.get("status") == "True")
+
+
 def set_condition(
     conditions: list[Json] | None,
     type: str,

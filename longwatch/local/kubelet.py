@@ -10,8 +10,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from longwatch.kube import NODE, POD, Conflict, Kind, Kube, KubeError, NotFound, informer
-from longwatch.kube.kinds import Json
+from longwatch.kube import (
+    NODE,
+    POD,
+    Conflict,
+    Json,
+    Kind,
+    Kube,
+    KubeError,
+    NotFound,
+    informer,
+    is_terminating,
+)
 from longwatch.local.servers import KUBELET_READY
 from longwatch.local.statuses import node_status, pod_status
 
@@ -134,7 +144,7 @@ class _Kubelet:
             await self.report(NODE, obj, node_status(obj, datetime.now(UTC)))
 
     async def settle_pod(self, pod: Json) -> None:
-        if pod["metadata"].get("deletionTimestamp"):
+        if is_terminating(pod):
             if pod["metadata"].get("deletionGracePeriodSeconds"):  # At 0, only finalizers hold it.
                 await self.remove(pod)
         elif pod["status"].get("phase") not in ("Succeeded", "Failed"):

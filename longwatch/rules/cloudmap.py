@@ -10,7 +10,7 @@ from typing import Literal
 from pydantic import Field, TypeAdapter
 
 from longwatch import Settings
-from longwatch.kube import InvalidSelector, Json, Kind, Model, Resource, Selector, find_condition
+from longwatch.kube import InvalidSelector, Json, Kind, Model, Resource, Selector, find_condition, key_of
 
 VIRTUAL_NODE = Kind("appmesh.k8s.aws/v1beta2", "VirtualNode", "virtualnodes")
 MESH = Kind("appmesh.k8s.aws/v1beta2", "Mesh", "meshes", namespaced=False)
@@ -218,8 +218,7 @@ class SelectorTable:
             except InvalidSelector:
                 continue  # Its own pass reports that, and no pod makes a difference to it.
             if source is not None:
-                key = f"{node['metadata']['namespace']}/{node['metadata']['name']}"
-                parsed.append(((key, selector), (source.get("matchLabels") or {}).items()))
+                parsed.append(((key_of(node), selector), (source.get("matchLabels") or {}).items()))
         uses = Counter(label for _, required in parsed for label in required)
         for entry, required in parsed:
             (self._by_label[min(required, key=uses.__getitem__)] if required else self._others).append(entry)

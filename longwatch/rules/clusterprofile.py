@@ -5,7 +5,18 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
 
-from longwatch.kube import InvalidSelector, Json, Kind, Selector, find_condition, set_condition
+from longwatch.kube import (
+    InvalidSelector,
+    Json,
+    Kind,
+    Selector,
+    by_name,
+    find_condition,
+    is_condition_true,
+    is_terminating,
+    labels_of,
+    set_condition,
+)
 
 _HUB = "cluster.open-cluster-management.io"
 CLUSTER = Kind(f"{_HUB}/v1", "ManagedCluster", "managedclusters", namespaced=False)
@@ -69,21 +80,13 @@ class Selection(NamedTuple):
         return not self.broken and name not in self.wanted
 
 
-def by_name(objects: Iterable[Json]) -> dict[str, Json]:
-    return {obj["metadata"]["name"]: obj for obj in objects}
-
-
-def is_terminating(obj: Json) -> bool:
-    return bool(obj["metadata"].get("deletionTimestamp"))
-
-
 def is_ours(profile: Json) -> bool:
     """By the spec, which cannot be changed. Anyone can edit the label."""
     return bool(profile["spec"]["clusterManager"]["name"] == MANAGER)
 
 
 def bound_sets(bindings: Iterable[Json]) -> set[str]:
-    return {name for binding in bindings if (name := set_named_by(binding)) and _is_bound(binding)}
+    return {name for each in bindings if (name := set_named_by(each)) and is_condition_true(each, "Bound")}
 
 
 def set_named_by(binding: Json) -> str | None:
@@ -113,8 +116,7 @@ def select(bound: set[str], sets: Iterable[Json], clusters: Iterable[Json]) -> S
     wanted = by_name(
         cluster
         for cluster in clusters
-        if not is_terminating(cluster)
-        and any(selector.matches(cluster["metadata"].get("labels")) for selector in selectors)
+        if not is_terminating(cluster) and any(selector.matches(labels_of(cluster)) for selector in selectors)
     )
     return Selection(wanted, broken)
 
@@ -179,7 +181,7 @@ def manifest(namespace: str, profile: NewProfile) -> Json:
 
 def identity_patch(profile: Json, cluster: Json) -> Json:
     """The merge patch that puts our labels and the display name right. Empty if they are."""
-    name, present = profile["metadata"]["name"], profile["metadata"].get("labels", {})
+    name, present = profile["metadata"]["name"], labels_of(profile)
     wanted = _labels(NewProfile(name, _exclusive_set(cluster)))
     patch: Json = {}
     if labels := {key: value for key, value in wanted.items() if present.get(key) != value}:
@@ -219,11 +221,6 @@ def _evaluate(bound: set[str], sets: Iterable[Json]) -> tuple[set[Selector], lis
     return selectors, broken
 
 
-def _is_bound(binding: Json) -> bool:
-    condition = find_condition(binding.get("status", {}).get("conditions"), "Bound")
-    return bool(condition and condition["status"] == "True")
-
-
 def _name(task: Task) -> str:
     return task if isinstance(task, str) else task.name
 
@@ -233,8 +230,7 @@ def _fits_a_label(name: str) -> bool:
 
 
 def _exclusive_set(cluster: Json) -> str:
-    name: str = cluster["metadata"].get("labels", {}).get(MEMBER_LABEL, "")
-    return name
+    return labels_of(cluster).get(MEMBER_LABEL, "")
 
 
 def _labels(profile: NewProfile) -> dict[str, str | None]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from longwatch.kube import Json, Selector, find_condition, timestamp
+from longwatch.kube import Json, Selector, is_condition_true, labels_of, timestamp
 
 DISRUPTION_TARGET = "DisruptionTarget"
 
@@ -45,7 +45,7 @@ def match_pods(pods: Iterable[Json], selectors: Mapping[str, Selector]) -> dict[
     matches: dict[str, list[Json]] = {}
     names = sorted(selectors)
     for pod in sorted(pods, key=lambda pod: pod["metadata"]["name"]):
-        labels = pod["metadata"].get("labels")
+        labels = labels_of(pod)
         if name := next((name for name in names if selectors[name].matches(labels)), None):
             matches.setdefault(name, []).append(pod)
     return matches
@@ -56,8 +56,7 @@ def needs_condition(pod: Json) -> bool:
     owners = pod["metadata"].get("ownerReferences", ())
     if any(owner["kind"] == "Job" and owner["apiVersion"].startswith("batch/") for owner in owners):
         return False
-    condition = find_condition(pod.get("status", {}).get("conditions"), DISRUPTION_TARGET)
-    return not condition or condition["status"] != "True"
+    return not is_condition_true(pod, DISRUPTION_TARGET)
 
 
 def disruption_condition(now: datetime) -> Json:

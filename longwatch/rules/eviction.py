@@ -5,7 +5,7 @@ from datetime import timedelta
 from pydantic import Field
 
 from longwatch import Settings
-from longwatch.kube import Json, Kind
+from longwatch.kube import Json, Kind, annotations_of, is_terminating
 
 EVICTION_AUTOSCALER = Kind("eviction-autoscaler.azure.com/v1", "EvictionAutoScaler", "evictionautoscalers")
 ENABLE = "eviction-autoscaler.azure.com/enable"
@@ -26,7 +26,7 @@ class CooldownSettings(Settings):
 
 def opted_in(namespace: Json) -> bool | None:
     """What the namespace's annotation says, or None without one. Raises ValueError if it says neither."""
-    value = (namespace["metadata"].get("annotations") or {}).get(ENABLE)
+    value = annotations_of(namespace).get(ENABLE)
     if value is not None and value not in _SPELLINGS:
         raise ValueError(f'the annotation {ENABLE} must be "true" or "false", not {value[:40]!r}')
     return None if value is None else _SPELLINGS[value]
@@ -35,12 +35,11 @@ def opted_in(namespace: Json) -> bool | None:
 def is_live(pod: Json) -> bool:
     """Finished and terminating pods need no eviction."""
     finished = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
-    return not finished and not pod["metadata"].get("deletionTimestamp")
+    return not finished and not is_terminating(pod)
 
 
 def is_drained(pod: Json) -> bool:
     """A drain leaves DaemonSets' pods and mirror pods where they are."""
-    metadata = pod["metadata"]
-    mirror = "kubernetes.io/config.mirror" in (metadata.get("annotations") or {})
-    daemon = any(owner["kind"] == "DaemonSet" for owner in metadata.get("ownerReferences") or ())
+    mirror = "kubernetes.io/config.mirror" in annotations_of(pod)
+    daemon = any(owner["kind"] == "DaemonSet" for owner in pod["metadata"].get("ownerReferences") or ())
     return is_live(pod) and not mirror and not daemon

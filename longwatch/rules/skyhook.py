@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from longwatch.kube import InvalidSelector, Json, Kind, Selector
+from longwatch.kube import InvalidSelector, Json, Kind, Selector, is_terminating, labels_of
 
 SKYHOOK = Kind("skyhook.nvidia.com/v1alpha1", "Skyhook", "skyhooks", namespaced=False)
 PREFIX = "skyhook.longwatch/"
@@ -86,11 +86,6 @@ def label_for(skyhook: str) -> str:
     return PREFIX + skyhook
 
 
-def labels_of(node: Json) -> Labels:
-    labels: Labels = node["metadata"].get("labels") or {}
-    return labels
-
-
 def published(labels: Labels) -> dict[str, str]:
     return {key: value for key, value in labels.items() if key.startswith(PREFIX)}
 
@@ -109,7 +104,7 @@ class Matcher:
         keys = {IGNORE}
         for skyhook in sorted(skyhooks, key=lambda skyhook: skyhook["metadata"]["name"]):
             metadata, selector = skyhook["metadata"], skyhook.get("spec", {}).get("nodeSelectors") or {}
-            if metadata.get("deletionTimestamp"):
+            if is_terminating(skyhook):
                 continue
             try:
                 self._valid[label_for(metadata["name"])] = metadata, Selector.parse(selector)

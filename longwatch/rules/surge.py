@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from longwatch.kube import Json
+from longwatch.kube import Json, is_terminating
 from longwatch.rules import surge_objects as objects
 from longwatch.rules.eviction import opted_in
 from longwatch.rules.surge_marks import (
@@ -76,7 +76,7 @@ def decide(world: World, settings: SurgeSettings, clocks: Clocks, now: float) ->
             plan = SurgePlan(unclear.message, fault=unclear.reason)
         return replace(plan, changes=let_go() + plan.changes)
     unpinned = objects.set_finalizer(autoscaler, present=False)
-    if autoscaler["metadata"].get("deletionTimestamp"):
+    if is_terminating(autoscaler):
         return SurgePlan("the EvictionAutoScaler is being deleted", let_go() + unpinned, gone=True)
     if enabled is False:
         delete = replace(change_to(autoscaler, {}), verb="delete", part="end")
@@ -95,7 +95,7 @@ def decide(world: World, settings: SurgeSettings, clocks: Clocks, now: float) ->
 
 
 def _adopt_budget(world: World, settings: SurgeSettings) -> SurgePlan:
-    if not world.budget or not world.namespace or world.namespace["metadata"].get("deletionTimestamp"):
+    if not world.budget or not world.namespace or is_terminating(world.namespace):
         return SurgePlan("no budget", gone=True)
     if covered := world.covered():
         return SurgePlan(f"the budget covers Deployment {covered}", [objects.create(world.budget, covered)])

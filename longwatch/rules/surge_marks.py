@@ -10,7 +10,7 @@ import hashlib
 import re
 from dataclasses import dataclass, replace
 
-from longwatch.kube import DEPLOYMENT, HORIZONTAL_POD_AUTOSCALER, Json, Kind
+from longwatch.kube import DEPLOYMENT, HORIZONTAL_POD_AUTOSCALER, Json, Kind, annotations_of, labels_of
 
 SCALED_OBJECT = Kind("keda.sh/v1alpha1", "ScaledObject", "scaledobjects")
 MARKER = "evictionSurgeReplicas"
@@ -123,10 +123,9 @@ def is_paused(scaler: Json) -> bool:
 
 def made_by_keda(scaler: Json) -> bool:
     """Such an HPA only speaks for its ScaledObject, whose labels and annotations it copies."""
-    metadata = scaler["metadata"]
     return scaler.get("kind") != SCALED_OBJECT.name and (
-        "scaledobject.keda.sh/name" in (metadata.get("labels") or {})
-        or any(owner["kind"] == SCALED_OBJECT.name for owner in metadata.get("ownerReferences", ()))
+        "scaledobject.keda.sh/name" in labels_of(scaler)
+        or any(owner["kind"] == SCALED_OBJECT.name for owner in scaler["metadata"].get("ownerReferences", ()))
     )
 
 
@@ -200,8 +199,7 @@ def _keeps(scaler: Json, replicas: int) -> bool:
 
 
 def _keda_annotation(scaler: Json, name: str) -> str | None:
-    annotations = scaler["metadata"].get("annotations") or {}
-    return annotations.get(name) if scaler["kind"] == SCALED_OBJECT.name else None
+    return annotations_of(scaler).get(name) if scaler["kind"] == SCALED_OBJECT.name else None
 
 
 def _says(scaler: Json, name: str) -> bool:
@@ -210,16 +208,16 @@ def _says(scaler: Json, name: str) -> bool:
 
 
 def _holders(obj: Json) -> dict[str, str]:
-    labels = obj["metadata"].get("labels") or {}
+    labels = labels_of(obj)
     return {key.removeprefix(HOLDER): value for key, value in labels.items() if key.startswith(HOLDER)}
 
 
 def _is_marked(obj: Json) -> bool:
-    return bool(_holders(obj) or {MARKER, ORIGINAL, HELD_BY} & set(obj["metadata"].get("annotations") or ()))
+    return bool(_holders(obj) or {MARKER, ORIGINAL, HELD_BY} & set(annotations_of(obj)))
 
 
 def _surge_on(obj: Json, baseline: int) -> Surge | None:
-    annotations = obj["metadata"].get("annotations") or {}
+    annotations = annotations_of(obj)
     lowest = 1 if obj["kind"] == DEPLOYMENT.name else 0
     if holders := _holders(obj):
         numbers = [_number(part) for part in max(holders.values()).split("-")]

@@ -9,7 +9,16 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from longwatch.kube import InvalidSelector, Json, Selector, find_condition, owner_reference, set_condition
+from longwatch.kube import (
+    InvalidSelector,
+    Json,
+    Selector,
+    annotations_of,
+    is_condition_true,
+    labels_of,
+    owner_reference,
+    set_condition,
+)
 from longwatch.rules.eviction import EVICTION_AUTOSCALER, CooldownSettings, is_drained, is_live
 from longwatch.rules.surge_marks import Change, Workload, aimed_at, change_to, floor, made_by_keda
 from longwatch.rules.surge_sizing import Obstacle, read_override, share
@@ -106,8 +115,7 @@ class World:
         return [pod for pod in self.pods if pod["spec"].get("nodeName") in self.cordoned and is_drained(pod)]
 
     def ready(self) -> int:
-        conditions = (find_condition(p["status"].get("conditions"), "Ready") for p in self.pods if is_live(p))
-        return sum(bool(condition and condition["status"] == "True") for condition in conditions)
+        return sum(is_live(pod) and is_condition_true(pod, "Ready") for pod in self.pods)
 
     def other_pods(self, deployment: Json) -> int:
         """Pods that count towards the budget whatever the Deployment's replicas."""
@@ -117,7 +125,7 @@ class World:
 
 def _owned(deployment: Json, pods: list[Json]) -> int:
     own = Selector.parse(deployment["spec"]["selector"])
-    return sum(bool(replica_set_of(pod)) and own.matches(pod["metadata"].get("labels")) for pod in pods)
+    return sum(bool(replica_set_of(pod)) and own.matches(labels_of(pod)) for pod in pods)
 
 
 def selector_of(budget: Json | None) -> Selector:
@@ -159,9 +167,8 @@ def target_of(autoscaler: Json | None) -> str | None:
 
 def is_generated(autoscaler: Json) -> bool:
     """Made for its budget by us or by Azure's controller, and not by a user."""
-    metadata = autoscaler["metadata"]
-    return (metadata.get("annotations") or {}).get("ownedBy") == EVICTION_AUTOSCALER.name and (
-        owner_of(autoscaler, "PodDisruptionBudget") == metadata["name"]
+    return annotations_of(autoscaler).get("ownedBy") == EVICTION_AUTOSCALER.name and (
+        owner_of(autoscaler, "PodDisruptionBudget") == autoscaler["metadata"]["name"]
     )
 
 

@@ -5,7 +5,15 @@ import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from longwatch.kube import DEPLOYMENT, POD, POD_DISRUPTION_BUDGET, Json, Kind, find_condition, informer
+from longwatch.kube import (
+    DEPLOYMENT,
+    POD,
+    POD_DISRUPTION_BUDGET,
+    Json,
+    Kind,
+    informer,
+    is_condition_true,
+)
 from longwatch.local.demo.stage import COOLDOWN, Stage, exit_code
 from longwatch.rules.eviction import EVICTION_AUTOSCALER, is_live
 
@@ -49,8 +57,7 @@ class _Witness:
             self.replicas.append(deployment["spec"]["replicas"])
 
     def _see_pod(self, pod: Json, present: bool) -> None:
-        condition = find_condition(pod["status"].get("conditions"), "Ready") or {}
-        serves = present and is_live(pod) and condition.get("status") == "True"
+        serves = present and is_live(pod) and is_condition_true(pod, "Ready")
         (self._ready.add if serves else self._ready.discard)(pod["metadata"]["uid"])
         self.ready_counts.append(len(self._ready))
 
