@@ -10,13 +10,14 @@ from typing import Any, Self
 
 from longwatch.activities.context import Context
 from longwatch.fields import field_tree
-from longwatch.keys import KeyedBy, check_key
+from longwatch.keys import InvalidKey, KeyedBy, KeyOutOfScope, check_key, is_in_scope
 from longwatch.kube import NAMESPACE, Json, Kind
 from longwatch.outcomes import Outcome
 from longwatch.settings import Settings
 from longwatch.signatures import Step
 from longwatch.watching.store import Cache
 from longwatch.workflows.base import KeyWorkflow
+from longwatch.workflows.stock import stock_workflow
 
 _VERBS = ("get", "list", "watch", "create", "update", "patch", "delete")
 
@@ -124,6 +125,19 @@ def key_shape(controller: Controller) -> KeyedBy:
         return controller.keyed_by or "name"
     kind = controller.watches[0].owner or controller.watches[0].kind
     return "namespace/name" if kind.namespaced else "namespace" if kind == NAMESPACE else "name"
+
+
+def workflow_class(controller: Controller) -> type[KeyWorkflow]:
+    return controller.workflow or stock_workflow(controller.name)
+
+
+def check_served(controller: Controller, key: str, namespaces: Sequence[str]) -> None:
+    shape = key_shape(controller)
+    check_key(key, shape)
+    if controller.sentinel not in (None, key):
+        raise InvalidKey(key, f"the only key of {controller.name} is {controller.sentinel!r}")
+    if not is_in_scope(key, shape, namespaces):
+        raise KeyOutOfScope(key, f"this instance is limited to the namespaces {', '.join(namespaces)}")
 
 
 def check_together(controllers: Sequence[Controller]) -> None:

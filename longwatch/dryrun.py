@@ -7,32 +7,19 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-import orjson
 from temporalio import workflow
 
 from longwatch.activities.steps import StepRunner
-from longwatch.declaration import Controller
+from longwatch.declaration import Controller, workflow_class
 from longwatch.durations import format_duration
-from longwatch.kube import SECRET, Json, Kube
+from longwatch.kube import Kube
 from longwatch.kube.writes import Write
-from longwatch.signals import workflow_class
+from longwatch.redaction import shown_body
 from longwatch.wire import Cause, Fault, KeyState, Progress, Start, StepRequest, StepResult
 from longwatch.workflows.passes import Dispatch, Pass
 
-HIDDEN = "(hidden)"
 _SAME_WAITS = 3
 _MOST_STEPS = 1000
-_SAFE_IN_A_SECRET = ("apiVersion", "kind", "type", "immutable")
-_SAFE_IN_ITS_METADATA = (
-    "name",
-    "generateName",
-    "namespace",
-    "uid",
-    "resourceVersion",
-    "labels",
-    "ownerReferences",
-    "finalizers",
-)
 
 
 @dataclass(frozen=True)
@@ -127,41 +114,3 @@ def _as_a_fresh_workflow() -> Iterator[None]:
         yield
     finally:
         vars(workflow).update(originals)
-
-
-def shown_body(write: Write) -> Any:
-    body = orjson.loads(write.encoded())
-    if (write.kind.api_version, write.kind.name) != (
-        SECRET.api_version,
-        SECRET.name,
-    ) or write.verb == "delete":
-        return _without_secrets(body)
-    if isinstance(body, list):
-        return [_hidden_but(operation, ("op", "path", "from")) for operation in body]
-    return _secret(body)
-
-
-def _without_secrets(value: Any) -> Any:
-    """Some kinds carry whole manifests."""
-    if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if value.get("kind") == SECRET.name and ("data" in value or "stringData" in value):
-        return _secret(value)
-    return {name: _without_secrets(item) for name, item in value.items()}
-
-
-def _secret(body: Json) -> Json:
-    shown: Json = _hidden_but(body, _SAFE_IN_A_SECRET)
-    if "metadata" in body:
-        # kubectl keeps a copy of the data in an annotation.
-        shown["metadata"] = _hidden_but(body["metadata"], _SAFE_IN_ITS_METADATA)
-    return shown
-
-
-def _hidden_but(value: Any, safe: tuple[str, ...] = ()) -> Any:
-    """Names stay, and so does null, which removes a field."""
-    if isinstance(value, dict):
-        return {name: item if name in safe else _hidden_but(item) for name, item in value.items()}
-    return None if value is None else HIDDEN

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from typing import Literal
 
 from longwatch.text import one_line
@@ -18,6 +19,10 @@ class InvalidKey(ValueError):
         super().__init__(f"invalid key {one_line(key, 80)!r}: {reason}")
 
 
+class KeyOutOfScope(InvalidKey):
+    """The key is in a namespace that this process was not given."""
+
+
 def check_key(key: str, keyed_by: KeyedBy | None = None) -> None:
     """Refuse what could not name a Kubernetes object, or has another shape than the controller's keys."""
     parts = key.split("/")
@@ -32,6 +37,10 @@ def check_key(key: str, keyed_by: KeyedBy | None = None) -> None:
 
 def namespace_of(key: str, keyed_by: KeyedBy) -> str | None:
     return None if keyed_by == "name" else key.partition("/")[0]
+
+
+def is_in_scope(key: str, keyed_by: KeyedBy, namespaces: Sequence[str]) -> bool:
+    return not namespaces or namespace_of(key, keyed_by) in (None, *namespaces)
 
 
 def id_prefix(instance: str, controller: str) -> str:

@@ -2,12 +2,10 @@
 
 import asyncio
 import gc
-import signal
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
 
 import structlog
 from temporalio.client import Client
@@ -135,29 +133,3 @@ def _collect_garbage_less() -> None:
     """Parsed JSON is many objects with no cycles, and the default collector would scan them over and over."""
     gc.freeze()
     gc.set_threshold(50_000)
-
-
-def run_until_signalled(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """The first SIGTERM or Ctrl-C cancels `main`, which then stops in order. A second ends the process."""
-
-    async def supervised() -> None:
-        loop, task = asyncio.get_running_loop(), asyncio.create_task(main())
-        signals = (signal.SIGTERM, signal.SIGINT)
-
-        def stop() -> None:
-            log.info("stopping")
-            for number in signals:
-                loop.remove_signal_handler(number)
-                signal.signal(number, signal.SIG_DFL)
-            task.cancel()
-
-        for number in signals:
-            loop.add_signal_handler(number, stop)
-        await asyncio.wait([task])
-        if not task.cancelled():
-            task.result()
-        log.info("stopped")
-
-    import uvloop
-
-    uvloop.run(supervised())

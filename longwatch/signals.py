@@ -1,24 +1,17 @@
-"""Reaching workflows from outside: signalling one, starting it if need be, and finding the open ones."""
+"""Signalling a key's workflow, and starting it if need be."""
 
-from collections.abc import AsyncIterator
 from datetime import timedelta
 from typing import Any
 
-from temporalio.client import Client, WorkflowExecution, WorkflowHandle
+from temporalio.client import Client, WorkflowHandle
 
-from longwatch.declaration import Controller
-from longwatch.keys import id_prefix, split_id, workflow_id
+from longwatch.declaration import Controller, workflow_class
+from longwatch.keys import workflow_id
 from longwatch.kube import Kube
 from longwatch.text import code_span
-from longwatch.wire import MEMO, RECONCILE, Listing, Start, Wake, decode, encode
-from longwatch.workflows.base import KeyWorkflow
-from longwatch.workflows.stock import stock_workflow
+from longwatch.wire import MEMO, RECONCILE, Listing, Start, Wake, encode
 
 RPC_TIMEOUT = timedelta(seconds=10)
-
-
-def workflow_class(controller: Controller) -> type[KeyWorkflow]:
-    return controller.workflow or stock_workflow(controller.name)
 
 
 async def signal_with_start(
@@ -31,15 +24,23 @@ async def signal_with_start(
     cluster: str = "",
 ) -> WorkflowHandle[Any, Any]:
     start = Start(key, cluster, controller.window.total_seconds(), controller.wait_first)
+    run = workflow_class(controller).run  # type: ignore[attr-defined]
+    return await start_and_signal(client, instance, controller.name, run, start, signal, argument)
+
+
+async def start_and_signal(
+    client: Client, instance: str, controller: str, workflow: Any, start: Start, signal: str, argument: Any
+) -> WorkflowHandle[Any, Any]:
+    """`workflow` is a run method, or the name of a type where the declaration is not at hand."""
     handle: WorkflowHandle[Any, Any] = await client.start_workflow(
-        workflow_class(controller).run,  # type: ignore[attr-defined]
+        workflow,
         encode(start),
-        id=workflow_id(instance, controller.name, key),
+        id=workflow_id(instance, controller, start.key),
         task_queue=instance,
         start_signal=signal,
         start_signal_args=[argument],
-        memo={MEMO: encode(Listing(key))},
-        static_summary=f"{controller.name} {code_span(key[:120])}",
+        memo={MEMO: encode(Listing(start.key))},
+        static_summary=f"{controller} {code_span(start.key[:120])}",
         rpc_timeout=RPC_TIMEOUT,
     )
     return handle
@@ -51,31 +52,3 @@ async def send_wake(
     await signal_with_start(
         client, instance, controller, key, RECONCILE, encode(wake), await kube.cluster_uid()
     )
-
-
-async def open_keys(
-    client: Client, instance: str, controller: str | None = None
-) -> AsyncIterator[tuple[str, Listing]]:
-    """The controller and listing of each open workflow. Temporal's visibility store may lag a little."""
-    prefix = id_prefix(instance, controller) if controller else f"{instance}/"
-    query = (
-        f"WorkflowId STARTS_WITH {_quoted(prefix)} AND TaskQueue = {_quoted(instance)} "
-        "AND ExecutionStatus = 'Running'"
-    )
-    async for execution in client.list_workflows(query, rpc_timeout=RPC_TIMEOUT):
-        # Some stores compare without regard to case.
-        if execution.id.startswith(prefix):
-            _, name, key = split_id(execution.id)
-            yield name, await _listing(execution, key)
-
-
-async def _listing(execution: WorkflowExecution, key_in_id: str) -> Listing:
-    try:
-        return decode(Listing, await execution.memo_value(MEMO))
-    except Exception:
-        # Started by hand and not yet run, or encrypted by a codec that this client lacks.
-        return Listing(key_in_id, state="unknown")
-
-
-def _quoted(text: str) -> str:
-    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"

@@ -26,7 +26,7 @@ from longwatch.keys import workflow_id
 from longwatch.kube import NAMESPACE, Json, Kube
 from longwatch.local.stack import Stack
 from longwatch.remote import read_status, request_pass
-from longwatch.signals import open_keys
+from longwatch.visibility import open_keys
 from longwatch.watcher import DEFAULT_RESYNC, Watcher
 from longwatch.worker import WORKER_OPTIONS, LongwatchPlugin
 

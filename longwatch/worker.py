@@ -15,10 +15,10 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 from longwatch import metrics
 from longwatch.activities.registration import activities_of
 from longwatch.activities.steps import StepRunner
-from longwatch.declaration import Controller, check_installed, check_together
+from longwatch.declaration import Controller, check_installed, check_together, workflow_class
 from longwatch.keys import check_instance
 from longwatch.kube import Kube
-from longwatch.signals import send_wake, workflow_class
+from longwatch.signals import send_wake
 from longwatch.watcher import DEFAULT_RESYNC, Watcher
 from longwatch.watching.backlog import Backlog
 from longwatch.watching.wakeups import Wakeups

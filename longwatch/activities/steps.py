@@ -9,8 +9,8 @@ from typing import Any
 from longwatch.activities.context import Attempt, Context, is_conflict, log_if_unexpected
 from longwatch.activities.freeze import FreezeDetector
 from longwatch.activities.guard import STOOD_STILL, WriteGuard
-from longwatch.declaration import Controller, key_shape
-from longwatch.keys import InvalidKey, check_key, namespace_of
+from longwatch.declaration import Controller, check_served, key_shape
+from longwatch.keys import InvalidKey, KeyOutOfScope
 from longwatch.kube import EVENT, Kube, KubeError
 from longwatch.kube.writes import Write
 from longwatch.records import verdict_of
@@ -22,10 +22,6 @@ _WAIT_FOR_WRITES_UNDER_WAY = 5.0
 
 
 class WrongCluster(KubeError):
-    pass
-
-
-class _Outside(InvalidKey):
     pass
 
 
@@ -43,7 +39,8 @@ class StepRunner:
         try:
             check_served(controller, request.key, self.kube.namespaces)
         except InvalidKey as error:
-            result.stopped, result.error = "outside" if isinstance(error, _Outside) else "refused", str(error)
+            result.stopped = "outside" if isinstance(error, KeyOutOfScope) else "refused"
+            result.error = str(error)
             return result
         guard = WriteGuard(request, result.effects, self.freezes)
         attempt = Attempt(
@@ -117,15 +114,6 @@ class StepRunner:
 
 def step_names(controller: Controller) -> list[str]:
     return [FUNCTION_STEP] if controller.reconcile else [step.__name__ for step in controller.steps]
-
-
-def check_served(controller: Controller, key: str, namespaces: tuple[str, ...]) -> None:
-    shape = key_shape(controller)
-    check_key(key, shape)
-    if controller.sentinel not in (None, key):
-        raise InvalidKey(key, f"the only key of {controller.name} is {controller.sentinel!r}")
-    if namespaces and namespace_of(key, shape) not in (None, *namespaces):
-        raise _Outside(key, f"this instance is limited to the namespaces {', '.join(namespaces)}")
 
 
 async def _call(controller: Controller, name: str, context: Context, request: StepRequest) -> Any:

@@ -10,11 +10,11 @@ import click
 from longwatch.cli.naming import Named, key_arguments
 from longwatch.cli.options import instance_option, option
 from longwatch.cli.output import indented, output_option, say, say_json, yaml_lines
+from longwatch.cli.passes import causes_line, fault_line, pass_lines
 from longwatch.cli.session import Session, timeout_option
-from longwatch.durations import format_duration
 from longwatch.kube import Json
 from longwatch.remote import Ended, RemoteKey, Unanswered
-from longwatch.wire import Cause, KeyState, decode
+from longwatch.wire import KeyState
 from longwatch.workflows import report
 
 
@@ -104,8 +104,8 @@ def description(status: Json) -> list[str]:
         "State": status["state"],
         "Error": status["error"],
         "Passes": f"{status['passes']}{failures}",
-        "This pass": status["running"] and f"woken by {_causes(status['running'])}",
-        "Pending": _causes(status["pending"]),
+        "This pass": status["running"] and f"woken by {causes_line(status['running'])}",
+        "Pending": causes_line(status["pending"]),
         "Next pass": status["next_deadline"] or _without_deadline(status),
         "Workflow": status["workflow_id"],
         "Web UI": status["url"] or "set --ui-url for a link",
@@ -119,33 +119,6 @@ def description(status: Json) -> list[str]:
     for title, body in sections.items():
         lines += ["", f"{title}:", *indented(body)] if body else []
     return lines
-
-
-def pass_lines(record: Json) -> list[str]:
-    took = format_duration(timedelta(seconds=record["seconds"]))
-    writes = list(record["writes"])
-    if record["write_count"] > len(writes):
-        writes.append(f"and {record['write_count'] - len(writes)} more")
-    first, *others = writes or ["nothing"]
-    return [
-        f"Pass {record['number']} at {record['started_at']}, took {took}",
-        f"  Outcome:   {outcome_line(record['outcome'], record['message'])}",
-        f"  Woken by:  {_causes(record['causes'])}",
-        f"  Wrote:     {first}",
-        *indented(others, 13),
-    ]
-
-
-def outcome_line(outcome: str, message: str) -> str:
-    return f"{outcome}: {message}" if message else outcome
-
-
-def fault_line(fault: Json) -> str:
-    return f"{fault['object']}: {fault['reason']}: {fault['message']}"
-
-
-def _causes(causes: list[Json]) -> str:
-    return "; ".join(report.describe_cause(decode(Cause, cause)) for cause in causes)
 
 
 def _without_deadline(status: Json) -> str:

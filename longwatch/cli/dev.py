@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
-from longwatch.cli.choosing import WithSettings, configured, find_controllers, given_settings
+from longwatch.cli.choosing import controllers_option, find_controllers
 from longwatch.cli.options import logging_options, option, variable_of
+from longwatch.cli.setting_flags import WithSettings, configured, given_settings
 
 
 def _names(names: str) -> str:
@@ -15,13 +16,7 @@ def _names(names: str) -> str:
 
 
 @click.command(cls=WithSettings)
-@option(
-    "--controllers",
-    type=_names,
-    metavar="NAMES",
-    default="all",
-    help="Built-in controllers, all, or module:name for your own. Separate them with commas.",
-)
+@controllers_option(_names, default="all")
 @option(
     "--crds",
     type=click.Path(exists=True, file_okay=False, path_type=Path),

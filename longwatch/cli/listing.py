@@ -17,7 +17,7 @@ from longwatch.declaration import Controller, key_shape
 from longwatch.keys import namespace_of, workflow_id
 from longwatch.kube import Json
 from longwatch.remote import no_worker
-from longwatch.signals import open_keys
+from longwatch.visibility import open_keys
 from longwatch.watching.backlog import describe_queue
 from longwatch.wire import Listing
 from longwatch.workflows.report import timestamp

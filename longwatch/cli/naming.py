@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import click
 from temporalio.client import Client
 
-from longwatch.activities.steps import check_served
 from longwatch.cli.choosing import built_in, find_controller
 from longwatch.cli.options import combined
-from longwatch.declaration import Controller
-from longwatch.keys import InvalidKey, check_key, id_prefix
-from longwatch.signals import RPC_TIMEOUT
+from longwatch.declaration import Controller, check_served
+from longwatch.keys import InvalidKey, check_key
+from longwatch.visibility import known_workflow_type
 
 
 @dataclass(frozen=True)
@@ -32,12 +31,8 @@ class Named:
 
     async def workflow_type(self, client: Client, instance: str) -> str:
         """The type of any workflow that this controller has had, which also shows that the name is one."""
-        # Names and instances are checked to hold no quote.
-        prefix = id_prefix(instance, self.name)
-        query = f"WorkflowId STARTS_WITH '{prefix}' AND TaskQueue = '{instance}'"
-        async for execution in client.list_workflows(query, page_size=10, rpc_timeout=RPC_TIMEOUT):
-            if execution.id.startswith(prefix):
-                return execution.workflow_type
+        if found := await known_workflow_type(client, instance, self.name):
+            return found
         raise click.ClickException(
             f"unknown controller {self.name!r}: instance {instance} has no workflow of that name; "
             f"choose {', '.join(built_in())} or your own module:name"

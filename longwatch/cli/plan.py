@@ -8,12 +8,13 @@ from datetime import timedelta
 
 import click
 
-from longwatch.cli.choosing import WithSettings, configured, find_controller
-from longwatch.cli.describe import fault_line, outcome_line
+from longwatch.cli.choosing import find_controller
 from longwatch.cli.naming import Named
 from longwatch.cli.options import cluster_options
 from longwatch.cli.output import indented, output_option, say, say_json, yaml_lines
+from longwatch.cli.passes import fault_line, outcome_line
 from longwatch.cli.session import timeout_option
+from longwatch.cli.setting_flags import WithSettings, configured
 from longwatch.connections import ClusterChoice, check_cluster, connect_cluster
 from longwatch.declaration import Controller, check_installed
 from longwatch.dryrun import DryRun, dry_run

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import click
 import yaml
 
-from longwatch.cli.choosing import built_in, find_controller, find_controllers
+from longwatch.cli.choosing import controllers_option, find_controller, find_controllers
 from longwatch.cli.options import instance_option, namespaces_option, option
 from longwatch.declaration import Controller, Right
 from longwatch.kube import NAMESPACE, Json
@@ -28,13 +28,7 @@ def _service_account(value: str) -> tuple[str, str]:
 
 
 @click.command()
-@option(
-    "--controllers",
-    type=_by_given_name,
-    required=True,
-    metavar="NAMES",
-    help=f"Some of {', '.join(built_in())}; all; or module:name for your own. Separate them with commas.",
-)
+@controllers_option(_by_given_name)
 @option(
     "--process",
     type=click.Choice(["run", *_RIGHTS]),

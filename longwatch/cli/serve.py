@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from longwatch.cli.choosing import WithSettings, configured, controllers_option
+from longwatch.cli.choosing import controllers_option
 from longwatch.cli.options import (
     cluster_options,
     combined,
@@ -14,11 +14,13 @@ from longwatch.cli.options import (
     option,
     positive_duration,
 )
+from longwatch.cli.setting_flags import WithSettings, configured
 from longwatch.connections import ClusterChoice
 from longwatch.declaration import Controller, check_installed
 from longwatch.endpoints import BindAddress, parse_bind_address
 from longwatch.logs import configure_logging
-from longwatch.service import Service, ServiceOptions, run_until_signalled
+from longwatch.service import Service, ServiceOptions
+from longwatch.shutdown import run_until_signalled
 
 # One set for all three, so that a deployment can pass the same flags to both of its halves.
 _service_options = combined(

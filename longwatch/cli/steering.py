@@ -6,15 +6,15 @@ import click
 from temporalio.client import WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
-from longwatch.cli.describe import outcome_line, pass_lines
 from longwatch.cli.naming import Named, key_arguments
 from longwatch.cli.options import instance_option, option
 from longwatch.cli.output import say
+from longwatch.cli.passes import outcome_line, pass_lines
 from longwatch.cli.session import Session, timeout_option
 from longwatch.remote import RemoteKey
-from longwatch.signals import RPC_TIMEOUT, signal_with_start
+from longwatch.signals import RPC_TIMEOUT, signal_with_start, start_and_signal
 from longwatch.text import one_line
-from longwatch.wire import MEMO, RECONCILE, RESUME, SUSPEND, Listing, encode
+from longwatch.wire import RECONCILE, RESUME, SUSPEND, Start
 
 _reason_option = option(
     "--reason",
@@ -117,16 +117,8 @@ async def _send(session: Session, remote: RemoteKey, controller: Named, signal: 
         workflow_type = await controller.workflow_type(client, instance)
         session.standing = _in_doubt(signal)
         # The first step's result tells the workflow the rest of the declaration.
-        await client.start_workflow(
-            workflow_type,
-            remote.key,
-            id=remote.handle.id,
-            task_queue=instance,
-            start_signal=signal,
-            start_signal_args=[reason],
-            memo={MEMO: encode(Listing(remote.key))},
-            rpc_timeout=RPC_TIMEOUT,
-        )
+        start = Start(remote.key)
+        await start_and_signal(client, instance, controller.name, workflow_type, start, signal, reason)
     session.standing = _kept(signal)
 
 

@@ -1,8 +1,8 @@
 """What can go wrong. Each error reads as one line, and holds no credential and no request body."""
 
 
-def one_line(text: str, limit: int = 600) -> str:
-    """Make text from elsewhere safe for a log or a terminal."""
+def condense(text: str, limit: int = 600) -> str:
+    """A server's or a program's message as printable words with single spaces."""
     words = " ".join("".join(c if c.isprintable() else " " for c in text[: limit * 4]).split())
     return words if len(words) <= limit else words[: limit - 3] + "..."
 
@@ -11,7 +11,7 @@ class KubeError(Exception):
     """The base of every error that the client raises."""
 
     def __init__(self, text: str) -> None:
-        super().__init__(one_line(text, 1000))
+        super().__init__(condense(text, 1000))
 
 
 class ConfigError(KubeError):

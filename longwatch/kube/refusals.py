@@ -64,7 +64,7 @@ def _message(target: Target, message: str, causes: list[Json]) -> str:
     if sends_secret and not _SAFE_ABOUT_SECRETS.fullmatch(message):
         fields = "".join(f"{cause.get('field')}: {cause.get('reason')}; " for cause in causes)
         message = f"{fields}the server's message is withheld, as it may quote the Secret"
-    return errors.one_line(_ECHO.sub(r"\1...", message))
+    return errors.condense(_ECHO.sub(r"\1...", message))
 
 
 def _error(

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import yaml
 
+from longwatch.kube import Json
 from longwatch.local.binaries import user_cache
-from longwatch.local.endpoint import Endpoint, Json, wait_until
+from longwatch.local.endpoint import Endpoint, wait_until
 from longwatch.local.ports import HOST, Ports
 
 _USERS_OWN = ("AWS_", "BOTO_", "ETCD_", "HELM_", "KUBE", "LONGWATCH_", "MOTO_", "TEMPORAL_")

@@ -5,7 +5,8 @@ from urllib.parse import quote
 
 import yaml
 
-from longwatch.local.endpoint import Endpoint, Json, wait_until
+from longwatch.kube import Json
+from longwatch.local.endpoint import Endpoint, wait_until
 from longwatch.local.errors import StackError
 
 OWN_CRDS = Path(__file__).with_name("crds")

@@ -7,12 +7,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from longwatch.kube import Json
 from longwatch.local.errors import StackError
 from longwatch.local.ports import HOST
 
-Json = dict[str, Any]
 PATIENCE = 120  # Seconds. Only a fault takes this long, even on a busy machine.
 
 

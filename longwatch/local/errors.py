@@ -1,3 +1,5 @@
+"""How the local stack fails."""
+
 from importlib.util import find_spec
 
 

@@ -1,3 +1,5 @@
+"""Free loopback ports that stay ours."""
+
 import socket
 import sys
 

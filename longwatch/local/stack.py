@@ -8,10 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
+from longwatch.kube import Json
 from longwatch.local import access, processes
 from longwatch.local.binaries import find_binaries, find_binary
 from longwatch.local.definitions import OWN_CRDS, install_crds, read_crds
-from longwatch.local.endpoint import Endpoint, Json
+from longwatch.local.endpoint import Endpoint
 from longwatch.local.errors import StackError, require_extra
 from longwatch.local.ports import HOST, Ports
 from longwatch.local.servers import Server, define_servers

@@ -8,11 +8,11 @@ import structlog
 
 from longwatch import metrics
 from longwatch.kube import NAMESPACE, Json, Kind, Kube, informer
-from longwatch.watching.routes import Route
+from longwatch.watching.outage import Outage
+from longwatch.watching.routes import Route, selection_of
 
-# A healthy watch hears a bookmark every minute, and reconnects after 90 s of silence.
+# Even a quiet watch is heard from: it is opened afresh at least every 90 s.
 _DEAD_AFTER_SILENCE = 200.0
-_DEAD_AFTER_FAILING = 10.0
 
 log = structlog.get_logger()
 
@@ -40,15 +40,14 @@ class Feed:
         self.listed = False
         self.absent = False
         self._heard_at = time.monotonic()
-        self._failing_since: float | None = None
-        self._error = ""
+        self._outage = Outage()
         # During a list: for each route, the known names that the list has not shown yet.
         self._unseen: list[dict[str, set[str]]] = []
 
     async def run(self, kube: Kube) -> None:
         source = self.source
         fields = [source.field_selector] if source.field_selector else []
-        selector = ",".join(filter(None, (source.label_selector, source.field_selector)))
+        selector = selection_of(self.routes[0].watch)
         metrics.WATCH_AGE.labels(source.kind.plural, source.scope, selector).set_function(self._age)
         if source.scope and not source.kind.namespaced:
             fields.append(f"metadata.name={source.scope}")
@@ -64,11 +63,8 @@ class Feed:
 
     def problem(self) -> str | None:
         """Why this feed is not to be trusted now. A missing CRD only idles its controllers."""
-        failing = (
-            self._failing_since is not None and time.monotonic() - self._failing_since > _DEAD_AFTER_FAILING
-        )
-        if not self.listed or failing:
-            return f"watch on {self.source}: {self._error or 'not listed yet'}"
+        if not self.listed or self._outage.is_lasting():
+            return f"watch on {self.source}: {self._outage.error or 'not listed yet'}"
         if self._age() > _DEAD_AFTER_SILENCE:
             return f"watch on {self.source}: nothing heard for {self._age():.0f} s"
         return None
@@ -76,7 +72,7 @@ class Feed:
     def _age(self) -> float:
         return 0 if self.absent else time.monotonic() - self._heard_at
 
-    def _handle(self, event: object) -> None:
+    def _handle(self, event: informer.Event) -> None:
         match event:
             case informer.Changed(obj) | informer.Deleted(obj):
                 for route in self.routes:
@@ -96,11 +92,11 @@ class Feed:
                 self._begin_list()
                 self._end_list(absent=True)
             case informer.Interrupted(error):
-                self._note_failure(str(error))
+                if self._outage.note(str(error)):
+                    log.warning("watch interrupted, retrying", watch=str(self.source), error=str(error))
                 return
         self._heard_at = time.monotonic()
-        if self._failing_since is not None:
-            self._failing_since, self._error = None, ""
+        if self._outage.end():
             log.info("watch restored", watch=str(self.source))
 
     def _begin_list(self) -> None:
@@ -123,12 +119,6 @@ class Feed:
         self._unseen, self.listed, self.absent = [], True, absent
         self._heard_at = time.monotonic()
         self._on_listed(self)
-
-    def _note_failure(self, error: str) -> None:
-        if error != self._error:
-            log.warning("watch interrupted, retrying", watch=str(self.source), error=error)
-        self._error = error
-        self._failing_since = self._failing_since or time.monotonic()
 
 
 def share_feeds(

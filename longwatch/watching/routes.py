@@ -2,8 +2,7 @@
 
 import asyncio
 import traceback
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
 
 import orjson
 import structlog
@@ -11,8 +10,8 @@ import structlog
 from longwatch import metrics
 from longwatch.declaration import Controller, Watch, key_shape
 from longwatch.fields import field_tree, project
-from longwatch.keys import KeyedBy, check_key, namespace_of
-from longwatch.kube import Json, Kind
+from longwatch.keys import KeyedBy, check_key, is_in_scope
+from longwatch.kube import Json, Kind, key_of
 from longwatch.text import explain
 from longwatch.watching.store import Cache, Store
 from longwatch.watching.wakeups import Wakeups
@@ -47,14 +46,11 @@ class Routes:
         seen: set[str] = set()
         for route in self.routes:
             for position, data in enumerate(route.store.values(), 1):
-                for key in route.keys(data) - seen:
+                for key in route.keys(orjson.loads(data)) - seen:
                     seen.add(key)
                     yield key
                 if position % _OBJECTS_PER_TURN == 0:
                     await asyncio.sleep(0)
-
-    def serves(self, key: str) -> bool:
-        return not self.namespaces or namespace_of(key, self.shape) in (None, *self.namespaces)
 
 
 class Route:
@@ -76,24 +72,34 @@ class Route:
         if not self.siblings.live:
             return
         self._seen.inc()
-        keys = set() if old == new else self.keys(old) | self.keys(new)
+        before, after = (orjson.loads(data) if data and old != new else None for data in (old, new))
+        keys = self.keys(before) | self.keys(after)
         if not keys:
             self._filtered.inc()
             return
-        cause = Cause("event", f"{self.watch.kind.name} {_join(namespace, name)} {self._change(old, new)}")
+        change = self._change(before, after)
+        cause = Cause("event", f"{self.watch.kind.name} {_join(namespace, name)} {change}")
         for key in keys:
             self.siblings.wakeups.wake(self.siblings.controller, key, cause)
 
-    def keys(self, data: bytes | None) -> set[str]:
-        if not data:
+    def keys(self, obj: Json | None) -> set[str]:
+        """A key function's mistake is logged, and costs neither the other keys nor the watch."""
+        if not obj:
             return set()
-        obj, keys = orjson.loads(data), set()
-        with self._reporting(obj):
-            for key in self._map(obj):
-                with self._reporting(obj):
-                    check_key(key, self.siblings.shape)
-                    keys.add(key)
-        return set(filter(self.siblings.serves, keys))
+        try:
+            mapped = self._map(obj)
+        except Exception as error:
+            self._report(obj, error)
+            return set()
+        keys, shape = set(), self.siblings.shape
+        for key in mapped:
+            try:
+                check_key(key, shape)
+            except Exception as error:
+                self._report(obj, error)
+            else:
+                keys.add(key)
+        return {key for key in keys if is_in_scope(key, shape, self.siblings.namespaces)}
 
     def _cut_down(self, obj: Json) -> bytes:
         try:
@@ -104,11 +110,10 @@ class Route:
         # orjson's own buffer is far larger than its content.
         return bytes(memoryview(data))
 
-    def _change(self, old: bytes | None, new: bytes | None) -> str:
+    def _change(self, old: Json | None, new: Json | None) -> str:
         if old and new:
-            uids = {orjson.loads(data)["metadata"].get("uid") for data in (old, new)}
-            return "changed" if len(uids) == 1 else "replaced"
-        if selector := ",".join(filter(None, (self.watch.label_selector, self.watch.field_selector))):
+            return "changed" if old["metadata"].get("uid") == new["metadata"].get("uid") else "replaced"
+        if selector := selection_of(self.watch):
             return f"{'entered' if new else 'left'} the selection {selector}"
         return "created" if new else "deleted"
 
@@ -123,21 +128,21 @@ class Route:
             return _owner_keys(metadata, self.watch.owner, siblings.shape)
         return [_key(metadata.get("namespace"), metadata["name"], siblings.shape)]
 
-    @contextmanager
-    def _reporting(self, obj: Json) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if explain(error) != self._last_error:
-                self._last_error = explain(error)
-                log.error(
-                    "could not map an object to its keys",
-                    controller=self.siblings.controller.name,
-                    kind=self.watch.kind.name,
-                    object=_join(obj["metadata"].get("namespace"), obj["metadata"]["name"]),
-                    error=self._last_error,
-                    frames="".join(traceback.format_tb(error.__traceback__)),
-                )
+    def _report(self, obj: Json, error: Exception) -> None:
+        if explain(error) != self._last_error:
+            self._last_error = explain(error)
+            log.error(
+                "could not map an object to its keys",
+                controller=self.siblings.controller.name,
+                kind=self.watch.kind.name,
+                object=key_of(obj),
+                error=self._last_error,
+                frames="".join(traceback.format_tb(error.__traceback__)),
+            )
+
+
+def selection_of(watch: Watch) -> str:
+    return ",".join(filter(None, (watch.label_selector, watch.field_selector)))
 
 
 def _owner_keys(metadata: Json, owner: Kind, shape: KeyedBy) -> list[str]:

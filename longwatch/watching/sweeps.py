@@ -8,8 +8,8 @@ import structlog
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from longwatch.signals import open_keys
 from longwatch.text import explain
+from longwatch.visibility import open_keys
 from longwatch.watching.routes import Routes
 from longwatch.wire import Cause, CauseKind
 

@@ -13,6 +13,7 @@ from longwatch import metrics
 from longwatch.declaration import Controller
 from longwatch.records import merge_causes
 from longwatch.text import explain
+from longwatch.watching.outage import Outage
 from longwatch.wire import Cause, Wake
 
 _Target: TypeAlias = tuple[Controller, str]
@@ -26,7 +27,6 @@ _LONGEST_INTERVAL = 300.0
 _SWEEP_INTERVAL = 1 / 25
 _SWEEP_INTERVAL_UNDER_BACKLOG = 1.0
 _BACKLOG_THAT_SLOWS_SWEEPS = 0.25
-_FAILING_AFTER = 10.0
 
 log = structlog.get_logger()
 
@@ -44,8 +44,7 @@ class Wakeups:
         self._slots = asyncio.Semaphore(_CONCURRENT_SIGNALS)
         self._swept: OrderedDict[_Target, list[Cause]] = OrderedDict()
         self._sweep_wanted = asyncio.Event()
-        self._failing_since: float | None = None
-        self._error = ""
+        self._outage = Outage()
 
     def wake(self, controller: Controller, key: str, cause: Cause) -> None:
         """Signal the key now, or with its next signal if it has just had one."""
@@ -59,9 +58,7 @@ class Wakeups:
         self._sweep_wanted.set()
 
     def problem(self) -> str | None:
-        if self._failing_since is not None and time.monotonic() - self._failing_since > _FAILING_AFTER:
-            return f"signals to Temporal are failing: {self._error}"
-        return None
+        return f"signals to Temporal are failing: {self._outage.error}" if self._outage.is_lasting() else None
 
     async def run(self) -> None:
         """Release swept keys, slowly enough that neither our slots nor Temporal's queue fill up."""
@@ -117,8 +114,7 @@ class Wakeups:
                 await asyncio.sleep(0.2)
                 return False
         metrics.SIGNALS.labels(controller.name, "sent").inc()
-        if self._failing_since is not None:
-            self._failing_since, self._error = None, ""
+        self._outage.end()
         return True
 
     async def _rest(self) -> None:
@@ -133,9 +129,7 @@ class Wakeups:
 
     def _note_failure(self, target: _Target, error: str) -> None:
         metrics.SIGNALS.labels(target[0].name, "failed").inc()
-        if error != self._error:
+        if self._outage.note(error):
             log.warning(
                 "could not signal Temporal, retrying", controller=target[0].name, key=target[1], error=error
             )
-        self._error = error
-        self._failing_since = self._failing_since or time.monotonic()

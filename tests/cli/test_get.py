@@ -9,8 +9,9 @@ import sys
 import pytest
 
 from longwatch.cli.output import age, say_table
-from longwatch.signals import open_keys, signal_with_start
+from longwatch.signals import signal_with_start
 from longwatch.testing import eventually
+from longwatch.visibility import open_keys
 from tests.support.oncall import HOSTILE, HOSTILE_AS_SHOWN, error_line, puppet, put, steady
 
 

@@ -7,8 +7,9 @@ import pytest
 from temporalio import workflow
 
 from longwatch import Context, Done, KeyWorkflow
-from longwatch.dryrun import HIDDEN, Skipped, dry_run
+from longwatch.dryrun import Skipped, dry_run
 from longwatch.kube import CONFIG_MAP, SECRET
+from longwatch.redaction import HIDDEN
 from tests.support.oncall import (
     HOSTILE,
     HOSTILE_AS_SHOWN,

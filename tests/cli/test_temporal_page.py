@@ -9,8 +9,8 @@ from datetime import timedelta
 
 from longwatch.controllers.cordon import cordon
 from longwatch.kube import NODE
-from longwatch.signals import open_keys
 from longwatch.testing import eventually
+from longwatch.visibility import open_keys
 from tests.support.eviction import set_cordon
 from tests.support.processes import ROOT
 

@@ -7,9 +7,9 @@ import pytest
 
 from longwatch import Right
 from longwatch.kube import NODE, KindMissing
-from longwatch.kube.kinds import CRD
 from longwatch.rules.cloudmap import FINALIZER, MESH, RECORD, SERVICE_ARN, VIRTUAL_NODE
 from longwatch.testing import eventually
+from tests.kube.objects import CRD
 from tests.support.cloudmap import world  # noqa: F401
 from tests.support.cloudmap_proxy import Refusal
 

@@ -5,11 +5,11 @@
 import pytest
 
 from longwatch.kube import DEPLOYMENT, HORIZONTAL_POD_AUTOSCALER, POD_DISRUPTION_BUDGET, find_condition
-from longwatch.kube.kinds import CRD
 from longwatch.rules.eviction import EVICTION_AUTOSCALER
 from longwatch.rules.surge_marks import MARKER, ORIGINAL, SCALED_OBJECT
 from longwatch.rules.surge_objects import FINALIZER
 from longwatch.testing import eventually
+from tests.kube.objects import CRD
 from tests.support.eviction import create_autoscaler, create_budget, set_cordon
 from tests.support.surge import azures_marks, deployment, hpa, marks, scaled_object
 from tests.support.surge_cluster import patient_surge, shop, surge  # noqa: F401

@@ -13,8 +13,9 @@ from longwatch.kube import DEPLOYMENT, NAMESPACE, NODE
 from longwatch.local import processes
 from longwatch.rules import cloudmap, skyhook, surge_marks, surge_objects
 from longwatch.rules.eviction import EVICTION_AUTOSCALER
-from longwatch.signals import open_keys, signal_with_start
+from longwatch.signals import signal_with_start
 from longwatch.testing import eventually
+from longwatch.visibility import open_keys
 from longwatch.wire import RECONCILE
 from tests.support.processes import ROOT
 from tests.support.surge import deployment

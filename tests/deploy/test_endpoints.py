@@ -13,7 +13,6 @@ from longwatch.controllers.cordon import cordon
 from longwatch.endpoints import BindAddress, Endpoints, parse_bind_address
 from longwatch.kube import NODE
 from longwatch.testing import eventually
-from longwatch.watching import feeds
 from tests.deploy.gateway import Gateway
 from tests.deploy.helpers import fetch, readiness, serving
 from tests.support.eviction import set_cordon
@@ -89,7 +88,7 @@ async def test_a_worker_is_alive_but_not_ready_whenever_temporal_is_away(stack, 
 async def test_a_dead_watch_shows_in_readiness_until_it_is_back(
     stack, harness, namespace, ports, monkeypatch
 ):
-    monkeypatch.setattr(feeds, "_DEAD_AFTER_FAILING", 0)
+    monkeypatch.setattr("longwatch.watching.outage._TOLERATED", 0)
     address = BindAddress("127.0.0.1", ports["both"])
     async with (
         Proxy(stack.kubeconfig) as proxy,

@@ -14,8 +14,8 @@ from longwatch.endpoints import BindAddress
 from longwatch.kube import CONFIG_MAP, EVENT, NAMESPACE, NODE, POD, Forbidden, Kube
 from longwatch.rbac import cluster_rules, watcher_rights, worker_rights
 from longwatch.rules.eviction import ENABLE
-from longwatch.signals import open_keys
 from longwatch.testing import Harness, eventually
+from longwatch.visibility import open_keys
 from longwatch.watching import feeds
 from tests.deploy.helpers import (
     SERVICE_ACCOUNT,

@@ -9,9 +9,9 @@ from structlog.testing import capture_logs
 
 from longwatch import Gone, Watch, signals
 from longwatch.kube import CONFIG_MAP, SECRET, Kind, Kube, owner_reference
-from longwatch.kube.kinds import CRD
 from longwatch.testing import eventually
 from longwatch.watcher import Watcher
+from tests.kube.objects import CRD
 from tests.support.scripted import kinds, seconds
 
 EXPIRED = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "reason": "Expired", "message": "old"}}

@@ -16,8 +16,7 @@ from longwatch.kube.informer import (
     Listed,
     ListStarted,
 )
-from longwatch.kube.kinds import CRD
-from tests.kube.objects import config_maps, following, install, named, new_kind
+from tests.kube.objects import CRD, config_maps, following, install, named, new_kind
 from tests.support.waiting import eventually
 
 

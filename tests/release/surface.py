@@ -13,8 +13,7 @@ from temporalio import workflow
 import longwatch.controllers
 from longwatch import Controller
 from longwatch.cli import longwatch as command_line
-from longwatch.declaration import key_shape
-from longwatch.signals import workflow_class
+from longwatch.declaration import key_shape, workflow_class
 from longwatch.wire import Cause, Fault, KeyState, PassRecord, Progress
 from longwatch.workflows import report
 
