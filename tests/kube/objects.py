@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 from longwatch.kube import CONFIG_MAP, Kind, KindMissing, find_condition
 from longwatch.kube.informer import Alive, Changed, Deleted, ListDone, Listed, ListStarted, follow
-from tests.support.waiting import eventually
+from longwatch.testing import eventually
 
 CRD = Kind(
     "apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", namespaced=False

@@ -11,10 +11,10 @@ import yaml
 
 from longwatch.kube import CONFIG_MAP, ConfigError, Kube, Unauthorized, Unreachable, credentials, exec_plugin
 from longwatch.kube.informer import Interrupted
+from longwatch.testing import eventually
 from tests.kube.objects import config_maps, following, kubeconfig
 from tests.support.certificates import self_signed
 from tests.support.proxy import Proxy
-from tests.support.waiting import eventually
 
 VERSION = "client.authentication.k8s.io/v1"
 

@@ -16,8 +16,8 @@ from longwatch.kube.informer import (
     Listed,
     ListStarted,
 )
+from longwatch.testing import eventually
 from tests.kube.objects import CRD, config_maps, following, install, named, new_kind
-from tests.support.waiting import eventually
 
 
 def error_event(code, message="injected"):

@@ -11,8 +11,8 @@ from longwatch.kube import (
     parse,
     remove_finalizer,
 )
+from longwatch.testing import eventually
 from tests.kube.objects import config_maps, named
-from tests.support.waiting import eventually
 
 OURS, THEIRS = "longwatch.test/ours", "longwatch.test/theirs"
 

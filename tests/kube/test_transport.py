@@ -5,8 +5,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 from longwatch.kube import CONFIG_MAP, ApiError, Kube, Unreachable, transport
+from longwatch.testing import eventually
 from tests.kube.objects import config_maps, following, kubeconfig, names
-from tests.support.waiting import eventually
 
 
 async def test_a_throttled_write_waits_as_long_as_it_is_told(proxy, proxied, namespace):

@@ -7,7 +7,7 @@ import pytest
 from longwatch.kube import DEPLOYMENT, NODE, POD, POD_DISRUPTION_BUDGET
 from longwatch.kube.conditions import set_condition
 from longwatch.local.kubelet import node
-from tests.support.waiting import eventually
+from longwatch.testing import eventually
 
 CONTAINERS = [{"name": "main", "image": "example.invalid/web"}]
 

@@ -11,7 +11,7 @@ import pytest
 
 from longwatch.local.ports import HOST, Ports
 from longwatch.local.processes import Child
-from tests.support.waiting import eventually
+from longwatch.testing import eventually
 
 HOLD_A_STACK = """
 import signal

@@ -17,7 +17,7 @@ from longwatch.local.definitions import OWN_CRDS, read_crds
 from longwatch.local.errors import StackError
 from longwatch.local.kubelet import node
 from longwatch.local.stack import Stack
-from tests.support.waiting import eventually
+from longwatch.testing import eventually
 
 USER_FILES = (
     ".kube/config",

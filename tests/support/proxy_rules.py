@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tests.support.waiting import eventually
+from longwatch.testing import eventually
 
 _PATH = re.compile(
     r"/(?:api|apis/[^/]+)/[^/]+(?:/namespaces/[^/]+(?=/(?!status$|finalize$)))?/([^/]+)(?:/([^/]+))?(/.+)?"

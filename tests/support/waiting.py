@@ -1,1 +1,0 @@
-from longwatch.testing import eventually  # noqa: F401
