@@ -66,6 +66,16 @@ async def test_keys_are_listed_and_filtered_with_no_worker(kube, namespace, harn
     assert f"No keys in instance {harness.instance}." in nothing.stderr
 
 
+@pytest.mark.soak
+async def test_keys_past_the_first_page_are_listed(harness, processes):
+    keys = sorted(f"a/key-{number}" for number in range(1100))
+    for key in keys:
+        await signal_with_start(harness.client, harness.instance, puppet, key, "reconcile", "")
+    await listed_as(harness, *["pending"] * len(keys))
+    listed = await processes.run("get", "-o", "json")
+    assert [each["key"] for each in json.loads(listed.stdout)] == keys
+
+
 async def test_a_closed_pipe_is_quiet_and_a_missing_worker_is_a_warning(harness, processes):
     await signal_with_start(harness.client, harness.instance, puppet, "a/b", "reconcile", "")
     await listed_as(harness, "pending")
