@@ -1,6 +1,7 @@
 """Text from users and from exceptions, made safe for logs, histories, terminals and Markdown."""
 
 import re
+import traceback
 from collections.abc import Sequence
 
 from pydantic import ValidationError
@@ -32,6 +33,11 @@ def explain(error: BaseException) -> str:
     if isinstance(error, KubeError):
         return one_line(str(error))
     return one_line(f"{type(error).__name__}: {error}".removesuffix(": "))
+
+
+def frames_of(error: BaseException) -> str:
+    """Only the frames: a rendered exception can show local variables and pydantic's input."""
+    return "".join(traceback.format_tb(error.__traceback__))
 
 
 def first_and_count(texts: Sequence[str], total: int) -> str:

@@ -42,7 +42,7 @@ async def plan_endpoints(ctx: Context, memory: Memory, thorough: bool) -> Plan |
     for reason, message in (survey.faults | _instance_faults(survey)).items():
         await ctx.fault(node, reason, message)
     for failure in survey.failures + [site.error for site in survey.sites.values() if site.error]:
-        ctx.fail(failure)
+        ctx.report_error(failure)
     return plan
 
 

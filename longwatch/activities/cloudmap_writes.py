@@ -53,7 +53,7 @@ async def sync_instances(ctx: Context, job: Job) -> Progress:
         survey.home.register = {}
         survey.memory.in_doubt |= bool(survey.home.service)
     for failure in survey.failures:
-        ctx.fail(failure)
+        ctx.report_error(failure)
     reports: list[_Write] = []
     changes: list[_Write] = []
     for site in survey.sites.values():

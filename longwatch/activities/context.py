@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import random
-import traceback
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,7 +14,7 @@ from longwatch.keys import KeyedBy, namespace_of
 from longwatch.kube import Conflict, Json, Kube, KubeError, NotFound, Resource, key_of
 from longwatch.records import FAULTS_TRACKED, add_effects
 from longwatch.settings import Settings, SettingsType, as_model
-from longwatch.text import explain, one_line
+from longwatch.text import explain, frames_of, one_line
 from longwatch.wire import Effects, Fault, StepRequest, StepResult
 
 Item = TypeVar("Item")
@@ -46,6 +45,7 @@ class Context:
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
+        self._logged = False
 
     @property
     def kube(self) -> Kube:
@@ -140,7 +140,7 @@ class Context:
         if fault_id not in self._attempt.request.fault_ids:
             await self.kube.post_event(obj, fault.reason, fault.message, warning=True)
 
-    def fail(self, message: str) -> None:
+    def report_error(self, message: str) -> None:
         """Report an error, and carry on. The pass then ends as failed, and is retried."""
         add_effects(self._attempt.result.effects, Effects(errors=[one_line(message)], error_count=1))
 
@@ -165,9 +165,9 @@ class Context:
         if is_conflict(error):
             result.conflict = result.conflict or explain(error)
         else:
-            if not result.effects.error_count:
-                log_if_unexpected(error)
-            self.fail(explain(error))
+            # One traceback a step is enough, however many items fail alike.
+            self._logged = self._logged or log_if_unexpected(error)
+            self.report_error(explain(error))
 
 
 def is_conflict(error: BaseException) -> bool:
@@ -175,9 +175,9 @@ def is_conflict(error: BaseException) -> bool:
     return isinstance(error, Conflict | NotFound)
 
 
-def log_if_unexpected(error: Exception) -> None:
-    if not isinstance(error, KubeError):
-        # Frames only: a rendered exception can show local variables and pydantic's input.
-        log.error(
-            "step raised", error=explain(error), frames="".join(traceback.format_tb(error.__traceback__))
-        )
+def log_if_unexpected(error: Exception) -> bool:
+    """True if it was logged."""
+    if isinstance(error, KubeError):
+        return False
+    log.error("step raised", error=explain(error), frames=frames_of(error))
+    return True

@@ -64,21 +64,13 @@ class Kube(Reader):
         target, body = self._addressed("create", kind, body, subresource)
         return await self._write(target, body, {"fieldManager": self._manager})
 
-    async def apply(
-        self,
-        kind: Kind,
-        body: Json,
-        *,
-        subresource: str | None = None,
-        manager: str | None = None,
-        force: bool = True,
-    ) -> Json:
-        """Server-side apply: make `body` the whole of what `manager` owns, creating the object if need be.
+    async def apply(self, kind: Kind, body: Json, *, subresource: str | None = None) -> Json:
+        """Server-side apply: make `body` the whole of what we own, creating the object if need be.
 
-        In a step, the manager of every write is `longwatch-<controller>` by default.
+        It takes over fields that another manager owns. In a step, our manager is `longwatch-<controller>`.
         """
         target, body = self._addressed("apply", kind, body, subresource)
-        query = {"fieldManager": manager or self._manager, "force": "true" if force else "false"}
+        query = {"fieldManager": self._manager, "force": "true"}
         return await self._write(target, body, query, "application/apply-patch+yaml")
 
     async def patch(
@@ -113,11 +105,13 @@ class Kube(Reader):
         *,
         uid: str | None = None,
         resource_version: str | None = None,
-        propagation: Literal["Background", "Foreground", "Orphan"] = "Background",
         grace_period: int | None = None,
     ) -> bool:
-        """Begin an object's deletion; False if it was already gone. A failed precondition raises Conflict."""
-        options: Json = {"apiVersion": "v1", "kind": "DeleteOptions", "propagationPolicy": propagation}
+        """Begin deleting an object, and after it those it owns. False if it was already gone.
+
+        A failed precondition raises Conflict.
+        """
+        options: Json = {"apiVersion": "v1", "kind": "DeleteOptions", "propagationPolicy": "Background"}
         if required := preconditions(uid, resource_version):
             options["preconditions"] = required
         if grace_period is not None:

@@ -1,7 +1,6 @@
 """From a change in the cluster to the keys of one controller that it wakes."""
 
 import asyncio
-import traceback
 from collections.abc import AsyncIterator
 
 import orjson
@@ -12,7 +11,7 @@ from longwatch.declaration import Controller, Watch, key_shape
 from longwatch.fields import field_tree, project
 from longwatch.keys import KeyedBy, check_key, is_in_scope
 from longwatch.kube import Json, Kind, key_of
-from longwatch.text import explain
+from longwatch.text import explain, frames_of
 from longwatch.watching.store import Cache, Store
 from longwatch.watching.wakeups import Wakeups
 from longwatch.wire import Cause
@@ -72,12 +71,16 @@ class Route:
         if not self.siblings.live:
             return
         self._seen.inc()
-        before, after = (orjson.loads(data) if data and old != new else None for data in (old, new))
+        if old == new:
+            self._filtered.inc()
+            return
+        before, after = (orjson.loads(data) if data else None for data in (old, new))
+        # Before the key functions, which may spoil what they are given.
+        change = self._change(before, after)
         keys = self.keys(before) | self.keys(after)
         if not keys:
             self._filtered.inc()
             return
-        change = self._change(before, after)
         cause = Cause("event", f"{self.watch.kind.name} {_join(namespace, name)} {change}")
         for key in keys:
             self.siblings.wakeups.wake(self.siblings.controller, key, cause)
@@ -86,17 +89,18 @@ class Route:
         """A key function's mistake is logged, and costs neither the other keys nor the watch."""
         if not obj:
             return set()
+        own_key = key_of(obj)
         try:
             mapped = self._map(obj)
         except Exception as error:
-            self._report(obj, error)
+            self._report(own_key, error)
             return set()
         keys, shape = set(), self.siblings.shape
         for key in mapped:
             try:
                 check_key(key, shape)
             except Exception as error:
-                self._report(obj, error)
+                self._report(own_key, error)
             else:
                 keys.add(key)
         return {key for key in keys if is_in_scope(key, shape, self.siblings.namespaces)}
@@ -128,16 +132,16 @@ class Route:
             return _owner_keys(metadata, self.watch.owner, siblings.shape)
         return [_key(metadata.get("namespace"), metadata["name"], siblings.shape)]
 
-    def _report(self, obj: Json, error: Exception) -> None:
+    def _report(self, about: str, error: Exception) -> None:
         if explain(error) != self._last_error:
             self._last_error = explain(error)
             log.error(
                 "could not map an object to its keys",
                 controller=self.siblings.controller.name,
                 kind=self.watch.kind.name,
-                object=key_of(obj),
+                object=about,
                 error=self._last_error,
-                frames="".join(traceback.format_tb(error.__traceback__)),
+                frames=frames_of(error),
             )
 
 

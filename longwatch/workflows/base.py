@@ -14,7 +14,7 @@ from longwatch.records import verdict_of
 from longwatch.workflows.details import from_details, to_details
 from longwatch.workflows.inputs import read_reason, read_wake
 from longwatch.workflows.loop import Loop
-from longwatch.workflows.passes import Pass
+from longwatch.workflows.passes import Pass, default_summary
 
 if TYPE_CHECKING:
     from longwatch.activities.context import Context
@@ -106,8 +106,10 @@ class KeyWorkflow:
         deregisters or scales down must read its grounds again and pass `rereads=True`, which counts the
         30 s from that step's own last read.
 
-        If `plan` is a list, the summary gives its length, and more than 200 items make the step `slow`.
+        If `plan` is a list, the summary gives its length.
         """
+        if type(plan) is list:
+            summary = f"{summary or default_summary(step.__name__)} ({len(plan)})"
         result: Result = await self._pass.step(
             step, [plan], may_write=True, rereads=rereads, slow=slow, summary=summary
         )

@@ -12,6 +12,8 @@ from longwatch.activities.clusterprofile import (
     update_profiles,
 )
 
+# More writes than this take seconds, which is too long to hold a workflow task.
+_MANY = 200
 _CONFIRM_AFTER = timedelta(milliseconds=500)
 
 
@@ -26,12 +28,13 @@ class ClusterProfileWorkflow(KeyWorkflow):
         if plan.gone:
             return Gone(plan.gone)
         if plan.create:
-            await self.write(create_profiles, plan.create, summary="Create ClusterProfiles")
+            summary, slow = "Create ClusterProfiles", len(plan.create) > _MANY
+            await self.write(create_profiles, plan.create, slow=slow, summary=summary)
         if plan.delete:
-            summary = "Delete ClusterProfiles that are still unwanted"
-            await self.write(delete_profiles, plan.delete, rereads=True, summary=summary)
+            summary, slow = "Delete ClusterProfiles that are still unwanted", len(plan.delete) > _MANY
+            await self.write(delete_profiles, plan.delete, rereads=True, slow=slow, summary=summary)
         if plan.update:
-            summary = "Copy status and labels to ClusterProfiles"
-            await self.write(update_profiles, plan.update, rereads=True, summary=summary)
+            summary, slow = "Copy status and labels to ClusterProfiles", len(plan.update) > _MANY
+            await self.write(update_profiles, plan.update, rereads=True, slow=slow, summary=summary)
         message = f"clusters selected: {plan.wanted}"
         return Again(_CONFIRM_AFTER, message) if plan.provisional else Done(message)

@@ -21,8 +21,6 @@ _RUNS_PER_ROUND = 3
 # Local steps' results reach Temporal together, in one message of at most 4 MiB.
 _LOCAL_STEPS = 16
 _LOCAL_BYTES = 1024 * 1024
-# More writes than this take seconds, which is too long to hold a workflow task.
-_LOCAL_WRITES = 200
 # About ten minutes of backoff: in a rollout, only the old workers may lack a namespace.
 _FAILURES_OUTSIDE = 10
 
@@ -59,6 +57,10 @@ class Dispatch:
     # A local activity costs half as much, but holds a workflow task and has no priority.
     local: bool
     failing: bool
+
+
+def default_summary(step: str) -> str:
+    return step.replace("_", " ").capitalize()
 
 
 class Engine(Protocol):
@@ -152,9 +154,6 @@ class Pass:
         failing = self.state.failures > 0
         self._steps += 1
         small = self._steps <= _LOCAL_STEPS and self._bytes < _LOCAL_BYTES
-        summary = summary or name.replace("_", " ").capitalize()
-        if may_write and arguments and isinstance(items := arguments[0], list):
-            summary, slow = f"{summary} ({len(items)})", slow or len(items) > _LOCAL_WRITES
         local = self._first_round and small and not failing and not slow
         request = StepRequest(
             key=self.start.key,
@@ -166,8 +165,9 @@ class Pass:
             cursors=self.progress.cursors,
             fault_ids=list(dict.fromkeys(self.state.fault_ids + self.effects.fault_ids)),
         )
+        dispatch = Dispatch(name, summary or default_summary(name), local, failing)
         with self._waiting():
-            result = await self.engine.run_step(Dispatch(name, summary, local, failing), request)
+            result = await self.engine.run_step(dispatch, request)
         self._absorb(result)
         if result.stopped:
             self._raise_for(result)

@@ -8,6 +8,9 @@ from longwatch import Done, KeyWorkflow, Outcome
 from longwatch.activities.skyhook import announce_counts, label_nodes, match_nodes
 from longwatch.rules.skyhook import Announcement, Census, Changes, tallies
 
+# More writes than this take seconds, which is too long to hold a workflow task.
+_MANY = 200
+
 
 @workflow.defn(name="longwatch.skyhook", sandboxed=False)
 class SkyhookWorkflow(KeyWorkflow):
@@ -15,7 +18,10 @@ class SkyhookWorkflow(KeyWorkflow):
         plan = await self.read(match_nodes, summary="Match every node against every Skyhook")
         changes = Changes()
         if plan.relabel:
-            changes = await self.write(label_nodes, plan.relabel, rereads=True, summary="Relabel nodes")
+            slow = len(plan.relabel) > _MANY
+            changes = await self.write(
+                label_nodes, plan.relabel, rereads=True, slow=slow, summary="Relabel nodes"
+            )
         before = self.recall(Census)
         now = tallies(before.skyhooks if before else None, plan.counts, changes)
         self.remember(Census(plan.nodes, now))

@@ -32,8 +32,8 @@ async def take_all(ctx: Context, items: list[int]) -> None:
 
 
 async def complain(ctx: Context) -> None:
-    ctx.fail("the first\nsite is down")
-    ctx.fail("so is the second")
+    ctx.report_error("the first\nsite is down")
+    ctx.report_error("so is the second")
 
 
 async def conflicting(ctx: Context, _: None) -> None:
@@ -69,8 +69,8 @@ class Misbehaving(KeyWorkflow):
                 self.remember({"rounds": (self.recall(dict) or {}).get("rounds", "") + number})
                 return Failed("the first round failed") if number == "1" else None
             case "listing":
-                await self.write(take_all, [0] * 200)
-                await self.write(take_all, [0] * 201, summary="Take more")
+                await self.write(take_all, [0] * 2)
+                await self.write(take_all, [0] * 3, slow=True, summary="Take more")
             case "complaining":
                 await self.read(complain)
                 self.remember({"carried_on": True})
@@ -119,15 +119,15 @@ async def test_large_plans_stop_running_locally_before_they_overfill_one_workflo
     assert sum(event.HasField("marker_recorded_event_attributes") for event in run.events) == 2
 
 
-async def test_a_write_of_a_list_shows_its_length_and_runs_locally_only_up_to_200_items(script):
+async def test_a_write_of_a_list_shows_its_length(script):
     script.declare(workflow=Misbehaving, steps=[take_all])
     await script.start()
     await script.put("listing")
     await script.status("listing", state="idle")
     (local,) = await script.events("marker_recorded", "listing")
     (ordinary,) = await script.events("activity_task_scheduled", "listing")
-    assert local.user_metadata.summary.data == b'"Take all (200)"'
-    assert ordinary.user_metadata.summary.data == b'"Take more (201)"'
+    assert local.user_metadata.summary.data == b'"Take all (2)"'
+    assert ordinary.user_metadata.summary.data == b'"Take more (3)"'
 
 
 async def test_a_reported_error_fails_the_pass_without_stopping_it_or_losing_what_it_remembered(script):

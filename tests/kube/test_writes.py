@@ -68,12 +68,12 @@ async def test_each_patch_type_has_its_own_meaning(kube, namespace):
 
 async def test_apply_owns_only_its_fields(kube, namespace):
     text = 'é😀\u2028\x7f\x85 "on": \\/'
-    await kube.apply(CONFIG_MAP, named("a", namespace, data={"theirs": "1"}), manager="other")
+    await kube.create(CONFIG_MAP, named("a", namespace, data={"theirs": "1"}))
     await kube.apply(CONFIG_MAP, named("a", namespace, data={"old": "1"}))
     applied = await kube.apply(CONFIG_MAP, named("a", namespace, data={"new": text}))
     assert applied["data"] == {"theirs": "1", "new": text}
-    with pytest.raises(Conflict, match="other"):
-        await kube.apply(CONFIG_MAP, named("a", namespace, data={"theirs": "2"}), force=False)
+    taken_over = await kube.apply(CONFIG_MAP, named("a", namespace, data={"theirs": "2"}))
+    assert taken_over["data"] == {"theirs": "2"}
 
 
 @pytest.mark.parametrize(

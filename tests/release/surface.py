@@ -39,7 +39,8 @@ def public_names():
                 members = {key: member for base in ours for key, member in vars(base).items()}
                 for key, member in members.items():
                     member = getattr(member, "__func__", member)
-                    if not key.startswith("_") and (
+                    # `run_worker` is a hook of Temporal's, and its signature is theirs.
+                    if not key.startswith(("_", "run_worker")) and (
                         inspect.isfunction(member) or isinstance(member, property)
                     ):
                         yield f"{module.__name__}.{name}.{key}", member
