@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter
+from pydantic_core import to_json
 
 Step = Callable[..., Awaitable[Any]]
 
@@ -21,18 +22,26 @@ class Signature:
             raise TypeError(
                 f"the step takes {len(self.parameters)} arguments after its Context, not {len(values)}"
             )
-        return [_dump(adapter, value) for adapter, value in zip(self.parameters, values, strict=False)]
+        return [to_plain(adapter, value) for adapter, value in zip(self.parameters, values, strict=False)]
 
     def decode_arguments(self, values: Sequence[Any]) -> list[Any]:
-        return [a.validate_python(value) for a, value in zip(self.parameters, values, strict=False)]
+        return [from_plain(adapter, value) for adapter, value in zip(self.parameters, values, strict=False)]
 
     def encode_result(self, value: Any) -> Any:
-        return _dump(self.result, value)
+        return to_plain(self.result, value)
+
+    def decode_result(self, value: Any) -> Any:
+        return from_plain(self.result, value)
 
 
-def _dump(adapter: TypeAdapter[Any], value: Any) -> Any:
-    # A mismatch warning would print the value.
-    return adapter.dump_python(value, mode="json", by_alias=True, warnings=False)
+def to_plain(adapter: TypeAdapter[Any], value: Any) -> Any:
+    """By field name, since an alias may serve one direction only. A mismatch warning would print the value."""
+    return adapter.dump_python(value, mode="json", by_alias=False, warnings=False)
+
+
+def from_plain(adapter: TypeAdapter[Any], value: Any) -> Any:
+    """Read as JSON, where even a strict model takes a time as text. The result shares nothing with `value`."""
+    return adapter.validate_json(to_json(value), by_alias=False, by_name=True)
 
 
 # Bounded, because Temporal's sandbox makes new functions for every workflow run.

@@ -31,11 +31,15 @@ class KeyWorkflow:
     backs off on durable timers, and continues as new. `reconcile` is workflow code: it orders steps and
     does no I/O, and a change to that order needs `workflow.patched` while workflows are open.
     Attributes set on `self` are lost at continue-as-new; keep what matters with `remember`.
+    A subclass may add queries, but no `run`, signal or update: a pass acts only on what it reads.
     """
 
     _pass: Pass
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _check_members(cls)
+
         # Temporal wants a run method defined on each workflow class itself.
         async def run(self: KeyWorkflow, *arguments: Any) -> None:
             await self._loop.run(arguments, self._run_round)
@@ -66,7 +70,8 @@ class KeyWorkflow:
     def remember(self, value: object) -> None:
         """Keep a dataclass, model or dict in place of the last, until the key is gone.
 
-        It stands even if the pass then fails, and `status` shows it as `details`. Raises ValueError, and
+        It stands even if the pass then fails, and `status` shows it as `details`. An object that is deleted
+        and soon created again can inherit it, so include the uid where that matters. Raises ValueError, and
         keeps the last, if it is not JSON of at most 64 KiB.
         """
         self._pass.state.details = to_details(value)
@@ -165,3 +170,16 @@ class KeyWorkflow:
     @workflow.query(name=wire.STATUS, description="The key's state, next deadline and recent passes.")
     def _on_status(self, *arguments: Any) -> dict[str, Any]:
         return self._loop.status()
+
+
+def _check_members(cls: type[KeyWorkflow]) -> None:
+    """A handler that raised, or met an argument that it could not take, would block the workflow for good."""
+    if "run" in vars(cls):
+        raise TypeError(f"{cls.__name__} must not define run(): put the pass in reconcile()")
+    for base in set(cls.__mro__) - {KeyWorkflow}:
+        for name, member in vars(base).items():
+            if hasattr(member, "__temporal_signal_definition") or hasattr(member, "_defn"):
+                raise TypeError(
+                    f"{cls.__name__}.{name} cannot handle a signal or an update: "
+                    "put the request in a watched object, where a pass can read it"
+                )

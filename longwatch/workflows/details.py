@@ -1,12 +1,12 @@
 """What a controller keeps from pass to pass, as the JSON that `status` shows under `details`."""
 
 import json
-from copy import deepcopy
 from typing import Any, TypeVar
 
-from pydantic_core import to_jsonable_python
+from pydantic_core import from_json, to_jsonable_python
 
-from longwatch.wire import KeyState, decode, encode
+from longwatch.signatures import from_plain
+from longwatch.wire import adapter
 
 T = TypeVar("T")
 
@@ -16,10 +16,10 @@ _LARGEST = 64 * 1024
 def to_details(value: object) -> dict[str, Any]:
     """Raises ValueError for what continue-as-new could not carry, since that would wedge the workflow."""
     try:
-        encoded = json.dumps(to_jsonable_python(value), allow_nan=False, ensure_ascii=False).encode()
-        details = json.loads(encoded)
-        if isinstance(details, dict):
-            encode(KeyState(details=details))
+        plain = to_jsonable_python(value, by_alias=False)
+        encoded = json.dumps(plain, allow_nan=False, ensure_ascii=False).encode()
+        # The parser that `recall` uses, which has the lowest limit on nesting.
+        details = from_json(encoded)
     except (TypeError, ValueError, RecursionError):
         details = None
     if not isinstance(details, dict):
@@ -30,5 +30,4 @@ def to_details(value: object) -> dict[str, Any]:
 
 
 def from_details(model: type[T], details: dict[str, Any]) -> T | None:
-    # A copy, so that nothing reaches the state without passing `to_details`.
-    return decode(model, deepcopy(details)) if details else None
+    return from_plain(adapter(model), details) if details else None  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from temporalio.exceptions import ApplicationError
 from longwatch import metrics
 from longwatch.keys import split_id
 from longwatch.records import add_effects
+from longwatch.text import frames_of
 from longwatch.wire import (
     MEMO,
     Cause,
@@ -136,9 +137,12 @@ class Loop:
             raise ApplicationError(str(refusal), type="InvalidKey", non_retryable=True) from None
         except Overgrown:
             self._continue_as_new()
-        self._record(progress, verdict)
+        self._record(progress, verdict, current.mistake)
+        if current.mistake:
+            # Once mended, the code would go on to steps that this history lacks, and could not replay it.
+            self._continue_as_new()
 
-    def _record(self, progress: Progress, verdict: Verdict) -> None:
+    def _record(self, progress: Progress, verdict: Verdict, mistake: BaseException | None) -> None:
         state, effects, now = self._state, progress.effects, workflow.time()
         if verdict.outcome == "failed":
             # A pass that failed may not have got far enough to see them again.
@@ -157,7 +161,7 @@ class Loop:
         schedule.end_pass(state, record, verdict, now, workflow.random().random())
         if not workflow.unsafe.is_replaying():
             with workflow.unsafe.sandbox_unrestricted():
-                _announce(self._controller, self._start.key, record, progress.seen_at)
+                _announce(self._controller, self._start.key, record, progress.seen_at, mistake)
 
     def _publish(self, deadline: Deadline | None) -> None:
         workflow.set_current_details(report.details(self._state, deadline))
@@ -172,7 +176,9 @@ class Loop:
         workflow.continue_as_new(encode(replace(self._start, state=self._state)), memo=memo)
 
 
-def _announce(controller: str, key: str, record: PassRecord, seen_at: float | None) -> None:
+def _announce(
+    controller: str, key: str, record: PassRecord, seen_at: float | None, mistake: BaseException | None
+) -> None:
     metrics.PASSES.labels(controller, record.outcome).inc()
     metrics.PASS_SECONDS.labels(controller).observe(record.seconds)
     if seen_at is not None:
@@ -189,4 +195,5 @@ def _announce(controller: str, key: str, record: PassRecord, seen_at: float | No
         writes=record.write_count,
         seconds=record.seconds,
         **({"message": record.message} if record.message else {}),
+        **({"frames": frames_of(mistake)} if mistake else {}),
     )

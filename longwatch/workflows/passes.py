@@ -89,6 +89,8 @@ class Pass:
         self._first_round = not (progress.cursors or progress.outgrown)
         self._steps = self._bytes = 0
         self._under_way: list[asyncio.Event] = []
+        # What the controller's own workflow code raised, as opposed to a step.
+        self.mistake: BaseException | None = None
         self._begin_round()
 
     async def run(self, reconcile: Callable[[], Awaitable[Verdict]]) -> Verdict:
@@ -110,6 +112,9 @@ class Pass:
 
     async def call(self, activity: str, argument: Any, task_queue: str, timeout: timedelta) -> Any:
         checked_size(argument, f"the argument of {activity}")
+        if timeout <= timedelta() or not activity or not task_queue:
+            # Temporal would refuse the command, and with it this workflow task, for good.
+            raise ValueError("call() needs an activity, a task queue and a timeout above zero")
         with self._waiting():
             return await self.engine.call(activity, argument, task_queue, timeout)
 
@@ -138,7 +143,7 @@ class Pass:
             slow=slow,
             summary=summary,
         )
-        return signature.result.validate_python(value)
+        return signature.decode_result(value)
 
     async def named_step(
         self,
@@ -191,7 +196,11 @@ class Pass:
             pass
         except* Exception as errors:
             error = errors.exceptions[0]
-            self._note_error(str(error) if isinstance(error, StepFailed) else explain(error))
+            if isinstance(error, StepFailed):
+                self._note_error(str(error))
+            else:
+                self.mistake = error
+                self._note_error(explain(error))
         # Steps that ran beside a failed one must not run on into the next pass.
         while self._under_way:
             await self._under_way[0].wait()

@@ -2,7 +2,9 @@
 
 import asyncio
 from datetime import timedelta
+from typing import Generic, TypeVar
 
+import pytest
 from temporalio import workflow
 
 from longwatch import Context, Failed, KeyWorkflow
@@ -82,6 +84,8 @@ class Misbehaving(KeyWorkflow):
                 self.remember({"all": object()})
             case "unheard":
                 await self.call("absent", {}, task_queue="nobody", timeout=timedelta(seconds=1))
+            case "hasty":
+                await self.call("absent", {}, task_queue="nobody", timeout=timedelta(seconds=-1))
             case "patient":
                 self.remember({"waits": (self.recall(dict) or {}).get("waits", 0) + 1})
                 await self.sleep(timedelta(hours=1))
@@ -98,6 +102,7 @@ async def test_mistakes_in_a_workflow_fail_the_pass_and_name_the_cause(script):
         "grouping": "has been modified",
         "buggy": "TimeoutError",
         "hoarding": "holding only what JSON can",
+        "hasty": "a timeout above zero",
         "unheard": "absent on task queue nobody timed out",
     }
     script.declare(workflow=Misbehaving, steps=[oversized, sneaky, take, large, conflicting])
@@ -108,6 +113,51 @@ async def test_mistakes_in_a_workflow_fail_the_pass_and_name_the_cause(script):
         assert text in (await script.status(name))["error"]
         await script.handle(name).terminate()
     assert await script.names() == set(says)
+
+
+@workflow.defn(sandboxed=False)
+class Mended(KeyWorkflow):
+    broken = True
+
+    async def reconcile(self):
+        await self.write(take, "first")
+        self.remember({"tries": (self.recall(dict) or {}).get("tries", 0) + 1})
+        if self.broken:
+            raise KeyError("typo")
+        await self.write(take, "second")
+
+
+async def test_a_fix_for_an_exception_in_reconcile_needs_no_patch(script, harness, monkeypatch):
+    script.declare(workflow=Mended, steps=[take])
+    await script.start()
+    await script.put()
+    await script.status(error="KeyError: 'typo'")
+    await harness.stop()
+
+    monkeypatch.setattr(Mended, "broken", False)
+    await script.start()
+    status = await script.status(state="idle")
+    assert status["recent"][-1]["outcome"] == "failed"
+    assert status["details"] == {"tries": status["passes"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "decorate"), [("approve", workflow.signal), ("approve", workflow.update), ("run", lambda f: f)]
+)
+def test_a_workflow_class_cannot_add_a_handler_or_its_own_run(name, decorate):
+    async def method(self) -> None: ...
+
+    with pytest.raises(TypeError, match=f"Eager.*{name}"):
+        type("Eager", (KeyWorkflow,), {name: decorate(method)})
+
+
+def test_a_workflow_class_can_be_generic_and_add_a_query():
+    class Base(KeyWorkflow, Generic[TypeVar("T")]):
+        @workflow.query
+        def version(self) -> int:
+            return 1
+
+    assert Base[int]().version() == 1
 
 
 async def test_large_plans_stop_running_locally_before_they_overfill_one_workflow_task(script):

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from pydantic import BaseModel, Field
 
 from longwatch.kube import Model
+from longwatch.signatures import signature_of
 from longwatch.workflows.details import from_details, to_details
 
 
@@ -31,6 +33,21 @@ def test_a_remembered_value_comes_back_whole_and_as_a_copy():
     assert from_details(Rollout, details) == ROLLOUT
 
 
+class Picky(BaseModel, strict=True):
+    at: datetime
+    shown: int = Field(0, serialization_alias="Shown")
+    read: int = Field(0, validation_alias="Read")
+
+
+def test_strict_models_and_one_way_aliases_come_back_whole_from_memory_and_from_a_step():
+    async def step(ctx, plan: Picky) -> Picky: ...
+
+    picky, signature = Picky(at=ROLLOUT.deadline, shown=1, Read=2), signature_of(step)
+    assert from_details(Picky, to_details(picky)) == picky
+    assert signature.decode_arguments(signature.encode_arguments([picky])) == [picky]
+    assert signature.decode_result(signature.encode_result(picky)) == picky
+
+
 def test_nothing_and_an_empty_dict_are_recalled_as_none():
     assert from_details(Rollout, to_details({})) is None
 
@@ -46,7 +63,9 @@ def nested(depth):
 
 
 @pytest.mark.parametrize(
-    "value", [None, [1], "text", {"a": object()}, {"a": float("nan")}, {"a": "\ud800"}, nested(400)], ids=type
+    "value",
+    [None, [1], "text", {"a": object()}, {"a": float("nan")}, {"a": "\ud800"}, nested(220), nested(400)],
+    ids=type,
 )
 def test_what_continue_as_new_could_not_carry_is_refused(value):
     with pytest.raises(ValueError, match="only what JSON can"):
