@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from longwatch.kube import events, reading
-from longwatch.kube.errors import Conflict, NotFound
+from longwatch.kube.errors import Conflict, Forbidden, NotFound
 from longwatch.kube.kinds import Json, Kind
 from longwatch.kube.reader import Reader
 from longwatch.kube.refusals import REPLACED, from_status
@@ -172,6 +172,16 @@ class Kube(Reader):
                     raise
                 attempt += 1
 
+    async def _as_it_is(self, target: Target) -> Json | None:
+        """What an unsent write would have changed, since a pass may go on to read the write's result."""
+        if target.verb not in ("patch", "apply") or not target.name:
+            return None
+        subresource = None if target.subresource == "status" else target.subresource
+        try:
+            return await self.get(target.kind, target.name, target.namespace, subresource=subresource)
+        except Forbidden:
+            return None
+
     async def _write(
         self,
         target: Target,
@@ -186,7 +196,7 @@ class Kube(Reader):
         if hooks and not hooks.send:
             hooks.before(write)
             hooks.after(write)
-            return write.imagined()
+            return write.imagined(await self._as_it_is(target))
         before = partial(hooks.before, write) if hooks else None
         try:
             content = await self._transport.request(

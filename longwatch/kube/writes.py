@@ -32,18 +32,26 @@ class Write:
         # The server reads an apply as YAML, which refuses or folds some characters that JSON leaves bare.
         return _NOT_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", content.decode()).encode()
 
-    def imagined(self) -> Json:
-        """Stands in for the server's answer when the write is not sent."""
-        body = self.body if isinstance(self.body, dict) else {}
-        metadata = {
-            "name": self.name,
-            "uid": "dry-run",
-            "resourceVersion": "0",
-            **(body.get("metadata") or {}),
-        }
+    def imagined(self, current: Json | None) -> Json:
+        """Stands in for the server's answer when the write is not sent. Any patch counts as a merge patch."""
+        metadata = {"name": self.name, "uid": "dry-run", "resourceVersion": "0", "generation": 1}
         if self.namespace:
             metadata["namespace"] = self.namespace
-        return {"apiVersion": self.kind.api_version, "kind": self.kind.name, **body, "metadata": metadata}
+        new = {"apiVersion": self.kind.api_version, "kind": self.kind.name, "metadata": metadata}
+        body = orjson.loads(self.encoded())
+        return _merged(current or new, body if isinstance(body, dict) else {})
+
+
+def _merged(obj: Json, patch: Json) -> Json:
+    merged = dict(obj)
+    for name, value in patch.items():
+        if value is None:
+            merged.pop(name, None)
+        elif isinstance(value, dict):
+            merged[name] = _merged(old if isinstance(old := obj.get(name), dict) else {}, value)
+        else:
+            merged[name] = value
+    return merged
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,23 @@ async def test_no_form_of_write_shows_a_secrets_data(script, kube, namespace):
     assert result.skipped[3].body == [{"op": "add", "path": "/data/a", "value": HIDDEN}]
 
 
+async def test_a_write_returns_the_object_as_it_would_have_become(script, kube, namespace):
+    await script.put(kept="1", dropped="2")
+    results = []
+
+    async def write(ctx):
+        patch = {"data": {"dropped": None, "added": "3"}}
+        results.append(await ctx.kube.patch(CONFIG_MAP, "a", namespace, patch))
+        results.append(await ctx.kube.apply(CONFIG_MAP, {"metadata": {"name": "b", "namespace": namespace}}))
+
+    script.action = write
+    assert (await dry_run(script.controller, script.key(), kube)).outcome == "done"
+    stored = await kube.get(CONFIG_MAP, "a", namespace)
+    assert stored["data"] == {"kept": "1", "dropped": "2"}
+    assert results[0] == stored | {"data": {"kept": "1", "added": "3"}}
+    assert (results[1]["metadata"]["name"], results[1]["metadata"]["generation"]) == ("b", 1)
+
+
 async def announce(ctx: Context, text: str) -> None:
     await ctx.external(f"announce {text}", lambda: pytest.fail("an external write was made"))
 
