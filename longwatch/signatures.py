@@ -35,12 +35,12 @@ class Signature:
 
 
 def to_plain(adapter: TypeAdapter[Any], value: Any) -> Any:
-    """By field name, since an alias may serve one direction only. A mismatch warning would print the value."""
+    """By field name, since an alias may work one way only. A mismatch warning would print the value."""
     return adapter.dump_python(value, mode="json", by_alias=False, warnings=False)
 
 
 def from_plain(adapter: TypeAdapter[Any], value: Any) -> Any:
-    """Read as JSON, where even a strict model takes a time as text. The result shares nothing with `value`."""
+    """A copy, read as JSON, where even a strict model takes a time as text."""
     return adapter.validate_json(to_json(value), by_alias=False, by_name=True)
 
 

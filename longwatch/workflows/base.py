@@ -113,7 +113,7 @@ class KeyWorkflow:
 
         If `plan` is a list, the summary gives its length.
         """
-        if type(plan) is list:
+        if isinstance(plan, list):
             summary = f"{summary or default_summary(step.__name__)} ({len(plan)})"
         result: Result = await self._pass.step(
             step, [plan], may_write=True, rereads=rereads, slow=slow, summary=summary

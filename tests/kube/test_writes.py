@@ -180,4 +180,4 @@ async def test_a_dry_run_reports_its_writes_and_sends_none(proxy, proxied, names
     assert str(writes[0]) == f"patch Pod/status {namespace}/web-1"
     assert [write.verb for write in writes] == ["patch", "create", "delete"]
     assert "private" not in repr(writes)
-    assert proxy.requests == []
+    assert {request.method for request in proxy.requests} == {"GET"}
