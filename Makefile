@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
+# Packages are installed uncompiled. Unable to keep its bytecode, every process would start seconds later.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test test-ui test-install lint demo soak bench histories
 
 test: lint

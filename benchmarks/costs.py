@@ -14,7 +14,12 @@ from benchmarks.observing import PATIENCE
 from benchmarks.results import Figure, require
 
 _KEY, _IDLE_SECONDS = "default/priced", 5
-_UNDER_WAY = (EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED, EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED)
+_UNDER_WAY = (
+    EventType.EVENT_TYPE_WORKFLOW_TASK_SCHEDULED,
+    EventType.EVENT_TYPE_WORKFLOW_TASK_STARTED,
+    # The run ended while it was being read, so the next one is still to come.
+    EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CONTINUED_AS_NEW,
+)
 
 
 async def per_pass(bench: Bench) -> list[Figure]:
