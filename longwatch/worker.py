@@ -44,7 +44,8 @@ class LongwatchPlugin(SimplePlugin):
 
     Args:
         controllers: The controllers to run.
-        watcher: Also run the watcher, for as long as the worker runs. Several at once are harmless.
+        watcher: Also run the watcher, for as long as the worker runs. Several at once are safe,
+            but each sends its own signals.
         kubeconfig: The file to read. By default the cluster is found as kubectl finds it.
         context: The kubeconfig context, by default the current one.
         namespaces: Read and write namespaced objects only in these. By default in all.

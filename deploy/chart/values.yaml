@@ -5,6 +5,7 @@ instance: longwatch
 # Limit the instance, and its rights, to these existing namespaces. Empty means the whole cluster.
 namespaces: []
 # Any other flag of the watcher and the worker, the controllers' own included, such as {cooldown: 30s, log-level: debug}.
+# The two bind addresses come from probes.port and metrics.port instead.
 flags: {}
 
 image:
@@ -41,7 +42,8 @@ watcher:
   envFrom: []
   serviceAccount:
     create: true
-    # By default <release>-watcher. Required if `create` is false.
+    # By default <release>-longwatch-watcher, or <release>-watcher if the release's name contains "longwatch".
+    # Required if `create` is false.
     name: ""
     annotations: {}
   resources:
@@ -74,7 +76,8 @@ worker:
   envFrom: []
   serviceAccount:
     create: true
-    # By default <release>-worker. Required if `create` is false.
+    # By default <release>-longwatch-worker, or <release>-worker if the release's name contains "longwatch".
+    # Required if `create` is false.
     name: ""
     annotations: {}
   resources:

@@ -1,22 +1,28 @@
 # A pod on node-1 under a budget and an EvictionAutoScaler. After `kubectl cordon node-1`:
-#   kubectl -n cordon-sample get pod web -o jsonpath='{.status.conditions[?(@.type=="DisruptionTarget")]}'
+#   kubectl -n cordon-sample get pods -o jsonpath='{.items[*].status.conditions[?(@.type=="DisruptionTarget")]}'
 #   kubectl -n cordon-sample get evictionautoscaler web -o jsonpath='{.spec.lastEviction}'
 apiVersion: v1
 kind: Namespace
 metadata:
   name: cordon-sample
 ---
-apiVersion: v1
-kind: Pod
+apiVersion: apps/v1
+kind: Deployment
 metadata:
   name: web
   namespace: cordon-sample
-  labels: {app: web}
 spec:
-  nodeName: node-1
-  containers:
-    - {name: web, image: nginx}
+  selector:
+    matchLabels: {app: web}
+  template:
+    metadata:
+      labels: {app: web}
+    spec:
+      nodeName: node-1
+      containers:
+        - {name: web, image: nginx}
 ---
+# It blocks no eviction, so nothing is surged. surge.yaml shows the two controllers together.
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
@@ -27,7 +33,6 @@ spec:
   selector:
     matchLabels: {app: web}
 ---
-# A bare pod has no Deployment to surge. surge.yaml shows the two controllers together.
 apiVersion: eviction-autoscaler.azure.com/v1
 kind: EvictionAutoScaler
 metadata:

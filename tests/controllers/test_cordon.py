@@ -74,11 +74,13 @@ async def test_the_sample_manifest_works(stack, kube, harness):
     await kube.create(NODE, {"metadata": {"name": "node-1"}, "spec": {"unschedulable": True}})
     try:
         await asyncio.to_thread(stack.kubectl, "apply", "-f", str(manifest))
-        await eventually(lambda: disruption_target(kube, "cordon-sample", "web"))
+        (pod,) = await eventually(lambda: kube.list(POD, "cordon-sample"))
+        await eventually(lambda: disruption_target(kube, "cordon-sample", pod["metadata"]["name"]))
     finally:
         await kube.delete(NODE, "node-1")
-        await kube.delete(POD, "web", "cordon-sample", grace_period=0)
         await kube.delete(NAMESPACE, "cordon-sample")
+        for pod in await kube.list(POD, "cordon-sample"):
+            await kube.delete(POD, pod["metadata"]["name"], "cordon-sample", grace_period=0)
 
 
 async def test_a_node_cordoned_before_the_start_is_served_until_it_is_deleted(
