@@ -15,6 +15,7 @@ from longwatch.testing import eventually
 from tests.support.cloudmap import world  # noqa: F401
 from tests.support.lives import ClusterProfileLife, CordonLife, SkyhookLife, SurgeLife
 from tests.support.lives_outside import CloudMapLife, IntentLife, bench, cloud_bench  # noqa: F401
+from tests.support.recorded import UsersWorkflow, act, read_data
 
 pytestmark = pytest.mark.record
 
@@ -53,6 +54,20 @@ async def test_record_the_function_form(api, harness, script):
     await script.status(state="stalled")
     first_run = await disturb(harness, script.controller, script.key(), api)
     script.action = gone
+    await script.remove()
+    await script.handle().result()
+    await save(harness, script.controller, script.key(), first_run)
+
+
+async def test_record_the_workflow_form_with_a_wait_and_an_exception(api, harness, script):
+    script.declare("workflow-form", workflow=UsersWorkflow, steps=[read_data, act], window=WINDOW)
+    await script.start(kubeconfig=api.kubeconfig)
+    await script.put(pause="long")
+    await script.status(state="failing")
+    first_run = (await script.handle().describe()).raw_info.first_run_id
+    await script.put(pause=1)
+    await script.status(state="idle", details={"pause": "1"})
+    await disturb(harness, script.controller, script.key(), api)
     await script.remove()
     await script.handle().result()
     await save(harness, script.controller, script.key(), first_run)

@@ -19,6 +19,7 @@ from longwatch.activities.cordon import mark_pods, match_pods, record_evictions
 from longwatch.activities.steps import step_names
 from longwatch.kube import CONFIG_MAP
 from longwatch.wire import Start, decode, encode
+from tests.support.recorded import UsersWorkflow, act, read_data
 
 
 async def unused(ctx):
@@ -26,7 +27,10 @@ async def unused(ctx):
 
 
 FUNCTION_FORM = Controller("function-form", watches=[Watch(CONFIG_MAP)], reconcile=unused)
-CONTROLLERS = [*(getattr(controllers, name) for name in controllers.__all__), FUNCTION_FORM]
+WORKFLOW_FORM = Controller(
+    "workflow-form", watches=[Watch(CONFIG_MAP)], workflow=UsersWorkflow, steps=[read_data, act]
+)
+CONTROLLERS = [*(getattr(controllers, name) for name in controllers.__all__), FUNCTION_FORM, WORKFLOW_FORM]
 FILES = sorted(Path(__file__).with_name("histories").glob("*/*.json"))
 
 
