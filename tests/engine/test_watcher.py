@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from structlog.testing import capture_logs
 
-from longwatch import Gone, Watch, signals
+from longwatch import Gone, Watch, visibility
 from longwatch.kube import CONFIG_MAP, SECRET, Kind, Kube, owner_reference
 from longwatch.testing import eventually
 from longwatch.watcher import Watcher
@@ -234,7 +234,7 @@ async def test_an_object_nested_too_deeply_to_parse_hides_no_other(stack, kube, 
 
 async def test_resyncs_go_on_while_workflows_cannot_be_listed(script, monkeypatch):
     # A query that the real server refuses.
-    monkeypatch.setattr(signals, "_quoted", lambda text: "'")
+    monkeypatch.setattr(visibility, "_quoted", lambda text: "'")
     await script.put()
     await script.start(resync=timedelta(seconds=1))
     assert kinds((await script.status(passes=2))["recent"][0]) == ["resync"]
