@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import orjson
 
-from longwatch.kube.errors import Unreadable
+from longwatch.kube.errors import KubeError, Unreadable
 from longwatch.kube.kinds import Json, Kind
 from longwatch.kube.selectors import Selector, field_query
 from longwatch.kube.targets import Target
@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 
 FIRST_PAGE = 200
 # Every page costs the server a scan of what remains, and costs us about 15 times its size in memory.
-# So pages grow only once a list has proved long.
+# So pages grow only for a list that would otherwise take more than _PAGES of them.
 _PAGE_BYTES, _LARGEST_PAGE_BYTES = 768 * 1024, 4 * 2**20
+_PAGES = 128
+_COUNT_AFTER_PAGES = 8
 _LARGEST_PAGE = 10_000
 # A little more than the server's own limit of 60 s, so that its explanation arrives first.
 _TIMEOUT = 65.0
@@ -109,15 +111,16 @@ async def pages(
         return await transport.request(target, query | position, accept=media, timeout=min(timeout, _TIMEOUT))
 
     content = await fetch({"resourceVersion": "0"} if cached else {"limit": str(FIRST_PAGE)})
-    listed = 0
+    listed = stored = number = 0
     while True:
         page, token = _page(target, content)
         if not token:
             yield page
             return
-        listed += len(content)
-        room = min(max(_PAGE_BYTES, listed // 128), _LARGEST_PAGE_BYTES)
-        limit = min(max(len(page.objects) * room // len(content), 50), _LARGEST_PAGE)
+        listed += len(page.objects)
+        if (number := number + 1) == _COUNT_AFTER_PAGES:
+            stored = await _count_stored(transport, target, min(timeout, _TIMEOUT))
+        limit = _page_limit(len(page.objects) / len(content), max(listed, stored))
         ahead = asyncio.create_task(fetch({"limit": str(limit), "continue": token}))
         try:
             del content
@@ -128,6 +131,22 @@ async def pages(
         finally:
             if not ahead.cancel() and not ahead.cancelled():
                 ahead.exception()
+
+
+def _page_limit(objects_per_byte: float, objects: int) -> int:
+    fewest, most = objects_per_byte * _PAGE_BYTES, objects_per_byte * _LARGEST_PAGE_BYTES
+    limit = min(max(objects / _PAGES, fewest), most)
+    return min(max(int(limit), 50), _LARGEST_PAGE)
+
+
+async def _count_stored(transport: "Transport", target: Target, timeout: float) -> int:
+    """About how many objects the list scans, or 0. The server counts only for a request with no selector."""
+    media = accept(True, "PartialObjectMetadataList")
+    try:
+        content = await transport.request(target, {"limit": "1"}, accept=media, timeout=timeout)
+        return int(decode(target, content).get("metadata", {}).get("remainingItemCount") or 0)
+    except KubeError:
+        return 0
 
 
 def _page(target: Target, content: bytes) -> tuple[Page, str | None]:

@@ -98,6 +98,20 @@ async def test_a_paged_list_shows_one_moment(kube, proxy, proxied, namespace, mo
     assert int(second.query["limit"]) > 500
 
 
+@pytest.mark.parametrize(("counted", "limits"), [(True, ["2", "1", "99"]), (False, ["2", "1", "50", "52"])])
+async def test_a_long_list_is_counted_once_so_that_it_takes_few_pages(
+    kube, proxy, proxied, namespace, monkeypatch, counted, limits
+):
+    for name, value in {"FIRST_PAGE": 2, "_COUNT_AFTER_PAGES": 1, "_PAGE_BYTES": 1, "_PAGES": 1}.items():
+        monkeypatch.setattr(reading, name, value)
+    made = [f"map-{number:02}" for number in range(100)]
+    await config_maps(kube, namespace, *made)
+    if not counted:
+        proxy.fail(403, skip=1)
+    assert names(await proxied.list(CONFIG_MAP, namespace, fields="metadata.name!=none")) == made
+    assert [request.query["limit"] for request in proxy.reads] == limits
+
+
 async def test_a_list_whose_snapshot_expires_starts_again(kube, proxy, proxied, namespace, monkeypatch):
     monkeypatch.setattr(reading, "FIRST_PAGE", 2)
     await config_maps(kube, namespace, *"abcd")
