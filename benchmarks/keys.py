@@ -19,7 +19,7 @@ from longwatch.kube import CONFIG_MAP
 MIRROR = "benchmarks.mirror:controller"
 
 _INSTANCE = "keys"
-# A sweep is paced at 25 keys a second, so following all of it takes minutes.
+# A sweep wakes at most 25 keys a second, so following all of it takes minutes.
 _SWEPT_BY_DEFAULT = 750
 
 
@@ -62,11 +62,13 @@ async def sizing(bench: Bench) -> list[Figure]:
 async def restart(bench: Bench) -> list[Figure]:
     keys = (await bench.once(_settle_keys)).keys
     followed = len(keys) if bench.options.whole_sweep else min(len(keys), _SWEPT_BY_DEFAULT)
+    # Many, since the wait comes and goes with the queue.
+    edits = max(followed // 50, len(bench.rounds))
     before, seconds, edited = await bench.writes_to(CONFIG_MAP), [], set[str]()
     async with mirrored(bench) as written, bench.turn():
         process = await bench.longwatch("run", MIRROR, _INSTANCE)
-        for number in bench.rounds:
-            await process.passes_after(number * followed // (2 * len(bench.rounds)))
+        for number in range(edits):
+            await process.passes_after(number * followed // (2 * edits))
             waiting = set(keys) - _visited(process) - edited
             require(waiting, "the sweep ended before the edit; raise --scale")
             key, started = max(waiting), time.perf_counter()
@@ -81,7 +83,7 @@ async def restart(bench: Bench) -> list[Figure]:
     require(extra >= 0, "the API server's metrics missed a write")
     work = f"Restart with {len(keys):,} settled keys"
     return [
-        Figure(f"{work}: an edit during the sweep", "s", seconds, 2),
+        Figure(f"{work}: each of {edits} edits during the sweep", "s", seconds, 2),
         Figure(f"{work}: other writes while {followed:,} keys are swept", "", [extra], 0),
     ]
 

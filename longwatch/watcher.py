@@ -34,7 +34,7 @@ class Watcher:
     ) -> None:
         check_together(controllers)
         self._kube = kube
-        self._wakeups = Wakeups(partial(send_wake, client, instance, kube), Backlog(client, instance).age)
+        self._wakeups = Wakeups(partial(send_wake, client, instance, kube), Backlog(client, instance))
         self._controllers = [Routes(controller, kube.namespaces, self._wakeups) for controller in controllers]
         routes = [route for controller in self._controllers for route in controller.routes]
         self._feeds = share_feeds(routes, kube.namespaces, self._review)

@@ -13,7 +13,8 @@ from temporalio.worker import Worker, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from longwatch import metrics
-from longwatch.activities.registration import activities_of
+from longwatch.activities.grace import GracePeriod
+from longwatch.activities.registration import Host, activities_of
 from longwatch.activities.steps import StepRunner
 from longwatch.declaration import Controller, check_installed, check_together, workflow_class
 from longwatch.keys import check_instance
@@ -67,13 +68,11 @@ class LongwatchPlugin(SimplePlugin):
             raise ValueError("`resync` must be positive")
         self._controllers, self._with_watcher, self._resync = list(controllers), watcher, resync
         self._connect = partial(Kube.connect, kubeconfig, context=context, namespaces=namespaces)
-        self._runners: dict[str, StepRunner] = {}
+        self._hosts: dict[str, Host] = {}
         super().__init__(
             "longwatch",
             workflows=list(dict.fromkeys(workflow_class(controller) for controller in controllers)),
-            activities=[
-                a for controller in controllers for a in activities_of(controller, self._runners.__getitem__)
-            ],
+            activities=[a for controller in controllers for a in activities_of(controller, self._hosts)],
             workflow_runner=_pass_through,
         )
 
@@ -87,8 +86,9 @@ class LongwatchPlugin(SimplePlugin):
             metrics.export_worker_zeros(controller.name)
         async with await self._connect() as kube:
             send = partial(send_wake, worker.client, instance, kube)
-            repairs = Wakeups(send, Backlog(worker.client, instance).age, _REPAIR_INTERVAL)
-            runner = self._runners[instance] = StepRunner(kube, wake=repairs.wake)
+            repairs = Wakeups(send, Backlog(worker.client, instance), _REPAIR_INTERVAL)
+            runner = StepRunner(kube, wake=repairs.wake)
+            self._hosts[instance] = Host(runner, GracePeriod(worker.config()["graceful_shutdown_timeout"]))
             companions = [asyncio.create_task(runner.freezes.run()), asyncio.create_task(repairs.run())]
             if self._with_watcher:
                 watcher = Watcher(self._controllers, kube, worker.client, instance, self._resync)

@@ -11,7 +11,10 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest, Describe
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from longwatch.keys import workflow_id
+
 _FRESH_FOR = 1.0
+_RPC_TIMEOUT = timedelta(seconds=2)
 
 
 async def describe_queue(client: Client, instance: str) -> DescribeTaskQueueResponse:
@@ -21,7 +24,7 @@ async def describe_queue(client: Client, instance: str) -> DescribeTaskQueueResp
         task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
         report_stats=True,
     )
-    return await client.workflow_service.describe_task_queue(request, timeout=timedelta(seconds=2))
+    return await client.workflow_service.describe_task_queue(request, timeout=_RPC_TIMEOUT)
 
 
 class Backlog:
@@ -46,3 +49,12 @@ class Backlog:
                         self._age = stats.approximate_backlog_age.ToTimedelta().total_seconds()
                 self._asked_at = time.monotonic()
             return self._age
+
+    async def holds(self, controller: str, key: str) -> bool:
+        """Whether the key has a workflow task that no worker has finished. False if that is unknown."""
+        handle = self._client.get_workflow_handle(workflow_id(self._instance, controller, key))
+        try:
+            described = await handle.describe(rpc_timeout=_RPC_TIMEOUT)
+        except RPCError:
+            return False
+        return described.raw_description.HasField("pending_workflow_task")

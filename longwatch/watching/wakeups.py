@@ -13,6 +13,7 @@ from longwatch import metrics
 from longwatch.declaration import Controller
 from longwatch.records import merge_causes
 from longwatch.text import explain
+from longwatch.watching.backlog import Backlog
 from longwatch.watching.outage import Outage
 from longwatch.wire import Cause, Wake
 
@@ -27,6 +28,9 @@ _LONGEST_INTERVAL = 300.0
 _SWEEP_INTERVAL = 1 / 25
 _SWEEP_INTERVAL_UNDER_BACKLOG = 1.0
 _BACKLOG_THAT_SLOWS_SWEEPS = 0.25
+# Tasks that wait inside a busy worker are no backlog to Temporal, so a sweep also follows every fifth key.
+_SWEEP_BATCH = 5
+_LONGEST_WAIT_FOR_A_BATCH = 1.0
 
 log = structlog.get_logger()
 
@@ -35,12 +39,13 @@ class Wakeups:
     def __init__(
         self,
         send: Callable[[Controller, str, Wake], Awaitable[None]],
-        backlog_age: Callable[[], Awaitable[float]],
+        backlog: Backlog,
         interval: float = _SIGNAL_INTERVAL,
     ) -> None:
-        self._send, self._backlog_age, self._interval = send, backlog_age, interval
+        self._send, self._backlog, self._interval = send, backlog, interval
         self._waiting: dict[_Target, Wake] = {}
         self._senders: dict[_Target, asyncio.Task[None]] = {}
+        self._sending: set[_Target] = set()
         self._slots = asyncio.Semaphore(_CONCURRENT_SIGNALS)
         self._swept: OrderedDict[_Target, list[Cause]] = OrderedDict()
         self._sweep_wanted = asyncio.Event()
@@ -61,20 +66,38 @@ class Wakeups:
         return f"signals to Temporal are failing: {self._outage.error}" if self._outage.is_lasting() else None
 
     async def run(self) -> None:
-        """Release swept keys, slowly enough that neither our slots nor Temporal's queue fill up."""
+        """Serve sweeps until cancelled, which also drops the signals that are still waiting."""
         try:
             while await self._sweep_wanted.wait():
                 self._sweep_wanted.clear()
-                while self._swept:
-                    behind = self._slots.locked() or await self._backlog_age() > _BACKLOG_THAT_SLOWS_SWEEPS
-                    if self._swept:
-                        target, causes = self._swept.popitem(last=False)
-                        self._enqueue(target, Wake(causes, None))
-                    await asyncio.sleep(_SWEEP_INTERVAL_UNDER_BACKLOG if behind else _SWEEP_INTERVAL)
+                await self._release_swept()
         finally:
             for sender in list(self._senders.values()):
                 sender.cancel()
             await asyncio.gather(*self._senders.values(), return_exceptions=True)
+
+    async def _release_swept(self) -> None:
+        """Stay at most two batches ahead of the workers, since a fresh event waits behind those keys."""
+        released: list[_Target] = []
+        while self._swept:
+            if len(released) == 2 * _SWEEP_BATCH:
+                await self._until_served(released[_SWEEP_BATCH - 1])
+                del released[:_SWEEP_BATCH]
+            behind = self._slots.locked() or await self._backlog.age() > _BACKLOG_THAT_SLOWS_SWEEPS
+            if self._swept:
+                target, causes = self._swept.popitem(last=False)
+                self._enqueue(target, Wake(causes, None))
+                released.append(target)
+            await asyncio.sleep(_SWEEP_INTERVAL_UNDER_BACKLOG if behind else _SWEEP_INTERVAL)
+
+    async def _until_served(self, target: _Target) -> None:
+        controller, key = target
+        deadline = time.monotonic() + _LONGEST_WAIT_FOR_A_BATCH
+        while time.monotonic() < deadline:
+            unsent = target in self._waiting or target in self._sending
+            if not unsent and not await self._backlog.holds(controller.name, key):
+                return
+            await asyncio.sleep(0.1)
 
     def _enqueue(self, target: _Target, wake: Wake) -> None:
         earlier = self._waiting.get(target)
@@ -105,6 +128,7 @@ class Wakeups:
             # Taken only now, so that whatever came during the wait for a slot rides along.
             wake = self._waiting.pop(target)
             metrics.WAITING.labels(controller.name).dec()
+            self._sending.add(target)
             try:
                 await self._send(controller, key, wake)
             except Exception as error:
@@ -113,6 +137,8 @@ class Wakeups:
                 # Resting in the slot bounds the rate of attempts, however many keys are waiting.
                 await asyncio.sleep(0.2)
                 return False
+            finally:
+                self._sending.discard(target)
         metrics.SIGNALS.labels(controller.name, "sent").inc()
         self._outage.end()
         return True
@@ -121,7 +147,7 @@ class Wakeups:
         """Hold a key's next signal back: briefly, or for long while no worker takes the earlier ones."""
         sent_at = time.monotonic()
         await asyncio.sleep(self._interval)
-        while (age := await self._backlog_age()) > _WORKERS_AWAY_AFTER:
+        while (age := await self._backlog.age()) > _WORKERS_AWAY_AFTER:
             # Half the age, since both grow while we wait.
             if time.monotonic() - sent_at > min(age / 2, _LONGEST_INTERVAL):
                 return

@@ -11,6 +11,7 @@ from longwatch import Gone, Right
 from longwatch.activities import guard
 from longwatch.kube import CONFIG_MAP, EVENT, SECRET
 from longwatch.signals import signal_with_start
+from longwatch.testing import eventually
 from tests.support.copier import copier
 from tests.support.scripted import RIGHTS
 
@@ -194,3 +195,20 @@ async def test_a_last_pass_keeps_its_record_though_its_own_write_wakes_the_key(s
     await script.start()
     await script.put()
     assert (await script.status(state="gone"))["recent"][-1]["writes"] == [f"delete ConfigMap {script.key()}"]
+
+
+async def test_a_step_that_hangs_does_not_hold_up_a_shutdown_and_the_next_worker_retries(harness, script):
+    async def hang(ctx):
+        await asyncio.sleep(60)
+
+    script.action = hang
+    await script.start()
+    await script.put()
+    await eventually(lambda: script.passes)
+    await harness.stop()
+
+    script.action = None
+    await script.start(watcher=False)
+    cut_short, retry = (await script.status(passes=2))["recent"][::-1]
+    assert (cut_short["outcome"], retry["outcome"]) == ("failed", "done")
+    assert "was cancelled: its worker shut down" in cut_short["message"]

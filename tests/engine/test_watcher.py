@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from datetime import timedelta
 from itertools import pairwise
 
@@ -179,6 +180,24 @@ async def test_a_fresh_event_does_not_queue_behind_a_sweep(script):
     await script.put("old-299", n=1)
     await script.saw({"n": "1"}, "old-299")
     assert len(script.passes) < 150
+
+
+async def test_a_sweep_slows_down_while_its_passes_wait_inside_a_worker(script):
+    free = asyncio.Event()
+
+    async def hang(ctx):
+        await free.wait()
+
+    script.action = hang
+    await asyncio.gather(*(script.put(f"old-{number:02}") for number in range(60)))
+    await script.start()
+    await eventually(lambda: script.passes)
+    since = script.passes[0].at
+    await asyncio.sleep(2.5)
+    # Two batches of five at once, then one a second. The worker has slots for all 60.
+    assert len(script.passes) <= 15 + 5 * (time.time() - since)
+    free.set()
+    await eventually(lambda: len({seen.key for seen in script.passes}) == 60)
 
 
 async def test_a_resync_wakes_keys_with_no_event(script):

@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -98,7 +99,7 @@ async def test_wake_ups_that_cannot_be_sent_take_room_per_key_and_all_arrive_in_
     async def no_backlog():
         return 0
 
-    wakeups = Wakeups(send, no_backlog)
+    wakeups = Wakeups(send, SimpleNamespace(age=no_backlog))
     running = asyncio.create_task(wakeups.run())
     for number in range(10_000):
         wakeups.wake(cordon, f"node-{number % 10}", Cause("event", f"change {number}"))
