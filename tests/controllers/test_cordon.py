@@ -71,10 +71,11 @@ async def test_kubectl_cordon_marks_the_pods_and_uncordon_completes_the_workflow
 async def test_the_sample_manifest_works(stack, kube, harness):
     manifest = ROOT / "examples/manifests/cordon.yaml"
     await harness.start(cordon)
-    await kube.create(NODE, {"metadata": {"name": "node-1"}, "spec": {"unschedulable": True}})
+    await kube.create(NODE, {"metadata": {"name": "node-1"}})
     try:
         await asyncio.to_thread(stack.kubectl, "apply", "-f", str(manifest))
         (pod,) = await eventually(lambda: kube.list(POD, "cordon-sample"))
+        await set_cordon(kube, "node-1")
         await eventually(lambda: disruption_target(kube, "cordon-sample", pod["metadata"]["name"]))
     finally:
         await kube.delete(NODE, "node-1")

@@ -63,14 +63,14 @@ async def test_a_quiet_key_runs_with_no_timer_and_later_wake_ups_share_one_fixed
     await script.start()
     await script.put()
     first = (await script.status(state="idle", next_deadline=None))["recent"][0]
-    assert not await script.events("timer_started")
+    assert not await script.timers()
 
     for _ in range(3):
         await script.handle().signal("reconcile")
         status = await script.status(state="pending")
         deadline = datetime.fromisoformat(status["next_deadline"])
         assert deadline - datetime.fromisoformat(first["started_at"]) == HOUR
-    assert len(await script.events("timer_started")) == 1
+    assert len(await script.timers()) == 1
     assert len(script.passes) == 1
 
 
@@ -134,7 +134,7 @@ async def test_a_pass_that_asks_for_another_at_once_still_waits_on_a_timer(scrip
     await script.start()
     await script.put()
     passes = (await script.status(passes=2))["passes"]
-    assert len(await script.events("timer_started")) >= passes
+    assert len(await script.timers()) >= passes
 
 
 async def test_a_pass_that_returns_something_else_is_told_what_it_may_return(script):

@@ -99,6 +99,11 @@ class Script:
             return []
         return [e for e in history.events if e.event_type == EventType.Value(f"EVENT_TYPE_{kind.upper()}")]
 
+    async def timers(self, name="a"):
+        """Without the timer beside a local activity, which a query in mid-step puts into the history."""
+        started = await self.events("timer_started", name)
+        return [e for e in started if b"A step is still running" not in e.user_metadata.summary.data]
+
     async def runs(self):
         """The histories of the instance's closed runs, newest first."""
         query = f"TaskQueue = '{self.harness.instance}' AND ExecutionStatus != 'Running'"
