@@ -6,13 +6,14 @@ The public names are those in `__all__` here and in `longwatch.kube`, `longwatch
 
 from typing import TYPE_CHECKING, Any
 
-from longwatch.activities.context import Context
-from longwatch.declaration import Controller, Right, Watch
-from longwatch.outcomes import Again, Done, Failed, Gone, Outcome, Stalled
-from longwatch.settings import Settings
-from longwatch.watching.store import Cache
+from longwatch.core.cache import Cache
+from longwatch.core.context import Context
+from longwatch.core.declaration import Controller, Right, Watch
+from longwatch.core.operations import OperationStates
+from longwatch.core.outcomes import Again, Done, Failed, Gone, Outcome, Stalled, StepFailed
+from longwatch.core.settings import Settings
 from longwatch.workflows.base import KeyWorkflow
-from longwatch.workflows.passes import StepFailed
+from longwatch.workflows.operation import Operation
 
 if TYPE_CHECKING:
     from longwatch.worker import LongwatchPlugin
@@ -27,6 +28,8 @@ __all__ = [
     "Gone",
     "KeyWorkflow",
     "LongwatchPlugin",
+    "Operation",
+    "OperationStates",
     "Outcome",
     "Right",
     "Settings",

@@ -6,12 +6,16 @@ loopback, and the user's own kube context is never read.
 
 import asyncio
 import inspect
+import os
+import signal
+import sys
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 import pytest
@@ -20,17 +24,21 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 from temporalio.worker import Worker
 
-from longwatch import rbac
-from longwatch.declaration import Controller, Right
-from longwatch.keys import workflow_id
+from longwatch.client.operations import RemoteOperation
+from longwatch.client.remote import read_status, request_pass
+from longwatch.client.visibility import executions_with_prefix
+from longwatch.core import rbac
+from longwatch.core.declaration import Controller, Right
+from longwatch.core.operations import SKIP_WAIT
 from longwatch.kube import NAMESPACE, Json, Kube
+from longwatch.local.kubelet import Nodes, PodRule
+from longwatch.local.processes import Child, temporary_directory
 from longwatch.local.stack import Stack
-from longwatch.remote import read_status, request_pass
-from longwatch.visibility import open_keys
 from longwatch.watcher import DEFAULT_RESYNC, Watcher
 from longwatch.worker import WORKER_OPTIONS, LongwatchPlugin
+from longwatch.workflows.operation import Operation
 
-__all__ = ["Harness", "eventually", "harness", "kube", "namespace", "stack"]
+__all__ = ["Harness", "Nodes", "PodRule", "eventually", "harness", "kube", "namespace", "nodes", "stack"]
 
 T = TypeVar("T")
 
@@ -98,7 +106,8 @@ class Harness:
 
             def ready() -> bool:
                 assert not watching.problems(), watching.problems()
-                return True
+                # A sweep that is still choosing its keys would give a test's new objects an extra pass.
+                return not watching.is_sweeping()
 
             await eventually(ready)
 
@@ -130,17 +139,68 @@ class Harness:
 
         return await eventually(quiet, timeout)
 
+    async def operation(
+        self,
+        operation: type[Operation[Any]],
+        item: str,
+        state: str = "done",
+        *,
+        step: str | None = None,
+        timeout: float = 30,
+    ) -> Json:
+        """Wait until the item's operation is in `state`, and at the step whose summary is `step`, if given.
+
+        Returns its entry as `longwatch operations -o json` prints it.
+        """
+        remote = RemoteOperation(self.client, self.instance, operation.__name__, item)
+
+        async def reached() -> Json:
+            seen = await remote.look()
+            assert seen, f"{remote} has not started"
+            assert seen.listing.state == state, seen.as_json()
+            assert step in (None, seen.listing.step), seen.as_json()
+            return seen.as_json()
+
+        return await eventually(reached, timeout)
+
+    async def skip_timer(self, operation: type[Operation[Any]], item: str, step: str) -> None:
+        """Wait until the operation is at the step with this summary, and let that step's time run out.
+
+        A `sleep` ends. An `until` looks once more, and then times out.
+        """
+        await self.operation(operation, item, "running", step=step)
+        await RemoteOperation(self.client, self.instance, operation.__name__, item).handle.signal(SKIP_WAIT)
+
+    async def start_crashing_worker(self, controller: str, *, lose_results: bool = False) -> list[str]:
+        """Run a worker process that is killed with SIGKILL after each step of each operation, and restarted.
+
+        `controller` is `module:name`. Start the watcher with `start(..., worker=False)`. A kill comes once
+        Temporal has the step's result. With `lose_results` it comes just before, so the step runs a second
+        time, or raises if it has `once=True`. Each kill costs about 4 s.
+
+        Returns a list that grows by the name of each step after which the worker died.
+        """
+        kubeconfig = await self._identity(rbac.worker_rights([resolve_name(controller)]))
+        log = self._running.enter_context(temporary_directory()) / "kills"
+        log.touch()
+        command = [sys.executable, "-m", "longwatch.local.crashing_worker", controller, str(kubeconfig)]
+        command += [self._stack.temporal_address, self.instance, str(log), *["lose-results"] * lose_results]
+        env = self._stack.env() | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        kills: list[str] = []
+        self._running.push_async_callback(_cancel, asyncio.create_task(_restart(command, env, log, kills)))
+        return kills
+
     async def _identity(self, rights: list[Right]) -> Path:
-        return await asyncio.to_thread(self._stack.kubeconfig_for, rbac.cluster_rules(rights))
+        rules = rbac.cluster_rules(rights), rbac.role_rules(rights)
+        return await asyncio.to_thread(self._stack.kubeconfig_for, *rules)
 
     async def _close(self) -> None:
         await self.stop()
         # Left open, their timers would go on loading the server that later tests share.
-        async for controller, listing in open_keys(self.client, self.instance):
+        is_open = "ExecutionStatus = 'Running'"
+        async for execution in executions_with_prefix(self.client, self.instance, self.instance, is_open):
             with suppress(RPCError):
-                await self.client.get_workflow_handle(
-                    workflow_id(self.instance, controller, listing.key)
-                ).terminate()
+                await self.client.get_workflow_handle(execution.id).terminate()
 
 
 @pytest.fixture(scope="session")
@@ -169,11 +229,32 @@ async def namespace(kube: Kube) -> str:
 
 
 @pytest_asyncio.fixture
+async def nodes(kube: Kube) -> AsyncIterator[Nodes]:
+    """Makes simulated nodes, directs their pods and reboots them. The nodes are deleted after the test."""
+    made = Nodes(kube)
+    yield made
+    await made._close()
+
+
+@pytest_asyncio.fixture
 async def harness(stack: Stack) -> AsyncIterator[Harness]:
     """A `Harness`, stopped after the test."""
     made = Harness(stack, await Client.connect(stack.temporal_address))
     yield made
     await made._close()
+
+
+async def _restart(command: list[str], env: dict[str, str], log: Path, kills: list[str]) -> None:
+    while True:
+        child = Child(command, env=env)
+        try:
+            while (code := child.poll()) is None:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+        finally:
+            await asyncio.to_thread(child.stop, 0)
+        if code != -signal.SIGKILL:
+            raise RuntimeError(f"the crashing worker ended by itself, with exit code {code}")
+        kills[:] = [line.split()[0] for line in (await asyncio.to_thread(log.read_text)).splitlines()]
 
 
 async def _cancel(task: asyncio.Task[None]) -> None:

@@ -1,21 +1,31 @@
-"""The watcher: events -> keys -> signals. It only reads the cluster, and any number can run at once."""
+"""The watcher turns changes in the cluster into signals. It only reads, and any number can run at once."""
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 
 import structlog
 from temporalio.client import Client
 
-from longwatch import metrics
-from longwatch.declaration import Controller, check_together
+from longwatch.activities.registration import Host
+from longwatch.client.backlog import Backlog
+from longwatch.client.remote import RemoteKey
+from longwatch.client.signals import FirstWake, send_wake, start_eagerly
+from longwatch.core.declaration import Controller, check_together
+from longwatch.core.wire import Cause, Wake
 from longwatch.kube import Kube
-from longwatch.signals import send_wake
-from longwatch.watching.backlog import Backlog
+from longwatch.process import metrics
+from longwatch.process.tasks import supervise
+from longwatch.watching.checkpoints import Checkpoints
 from longwatch.watching.feeds import Feed, share_feeds
-from longwatch.watching.routes import Routes
-from longwatch.watching.sweeps import Sweeper
+from longwatch.watching.losses import LossDetector
+from longwatch.watching.rollback import ROLLED_BACK, restart_if_worker_is_ahead
+from longwatch.watching.routes import Route, Routes
+from longwatch.watching.states import StateGauges
+from longwatch.watching.stuck import StuckCheck
+from longwatch.watching.sweeps import START, Sweeper
 from longwatch.watching.wakeups import Wakeups
 
 DEFAULT_RESYNC = timedelta(hours=10)
@@ -24,6 +34,8 @@ log = structlog.get_logger()
 
 
 class Watcher:
+    """`hosts` are those of a plugin whose worker runs on the same client, by instance."""
+
     def __init__(
         self,
         controllers: Sequence[Controller],
@@ -31,55 +43,139 @@ class Watcher:
         client: Client,
         instance: str,
         resync: timedelta = DEFAULT_RESYNC,
+        *,
+        sweep_at_start: bool = False,
+        hosts: Mapping[str, Host] | None = None,
     ) -> None:
         check_together(controllers)
-        self._kube = kube
-        self._wakeups = Wakeups(partial(send_wake, client, instance, kube), Backlog(client, instance))
-        self._controllers = [Routes(controller, kube.namespaces, self._wakeups) for controller in controllers]
-        routes = [route for controller in self._controllers for route in controller.routes]
-        self._feeds = share_feeds(routes, kube.namespaces, self._review)
-        self._sweepers = {
-            routes: Sweeper(routes, client, instance, min(resync, routes.controller.resync or resync))
-            for routes in self._controllers
+        self._kube, self._client, self._instance, self._resync = kube, client, instance, resync
+        # An interceptor may trace each pass from its signal, and an eager start has none.
+        is_intercepted = client.config(active_config=True)["interceptors"]
+        self._hosts = {} if hosts is None or is_intercepted else hosts
+        self._wakeups = Wakeups(self._send, Backlog(client, instance))
+        self._sweepers = [
+            Sweeper(
+                Routes(controller, kube.namespaces, self._wakeups),
+                client,
+                instance,
+                min(resync, controller.resync or resync),
+            )
+            for controller in controllers
+        ]
+        self._checkpoints = {
+            each.routes.controller: Checkpoints(
+                each.routes, client, instance, partial(self._is_current, each)
+            )
+            for each in self._sweepers
+            if not (sweep_at_start or each.routes.controller.sentinel)
         }
+        routes = [route for sweeper in self._sweepers for route in sweeper.routes.routes]
+        self._feeds = share_feeds(routes, kube.namespaces, self._after_list)
+        self._losses = LossDetector(client, instance, self._sweepers)
+        self._stuck = StuckCheck(client, instance)
+        self._gauges = StateGauges(client, instance, controllers, self._stuck.works)
         self._missing: dict[Routes, list[str]] = {}
+        self._stopped = False
         for controller in controllers:
             metrics.export_watcher_zeros(controller.name)
 
     async def run(self) -> None:
-        """Run until cancelled. Wake-ups still waiting then are made up for by the next start's sweep."""
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._wakeups.run())
-            for feed in self._feeds:
-                tasks.create_task(feed.run(self._kube))
-            for sweeper in self._sweepers.values():
-                tasks.create_task(sweeper.run())
+        """Run until cancelled, and raise if any of its tasks dies.
+
+        Wake-ups that are still waiting then are dropped, and the next start wakes those keys.
+        """
+        work = {"wake-ups": self._wakeups.run(), "resyncs": self._relist_at_each_resync()}
+        work["the checks for lost workflows"] = self._losses.run()
+        work["the check for stuck workflows"] = self._stuck.run()
+        work["the count of keys and operations"] = self._gauges.run()
+        for number, feed in enumerate(self._feeds, 1):
+            work[f"watch {number}, on {feed.source}"] = feed.run(self._kube)
+        for sweeper in self._sweepers:
+            controller = sweeper.routes.controller
+            if checkpoints := self._checkpoints.get(controller):
+                work[f"the checkpoints of {controller.name}"] = checkpoints.run()
+            work[f"the sweeps of {controller.name}"] = sweeper.run(
+                checkpoints.catch_up if checkpoints else None
+            )
+            if sweeper.resync < self._resync:
+                work[f"the resyncs of {controller.name}"] = sweeper.request_resyncs()
+        try:
+            await supervise(work)
+        except asyncio.CancelledError:
+            self._stopped, now = True, time.time()
+            await asyncio.gather(*(each.save_at_shutdown(now) for each in self._checkpoints.values()))
+            raise
+        finally:
+            self._stopped = True
 
     def problems(self) -> list[str]:
-        """Why the watcher is not ready. Empty once every first list is in, while all is alive."""
+        """Why the watcher is not ready. Empty while every watch has listed and works, and signals arrive."""
+        if self._stopped:
+            return ["the watcher has stopped"]
         problems = [*(feed.problem() for feed in self._feeds), self._wakeups.problem()]
         return [problem for problem in problems if problem]
 
-    def _review(self, listed: Feed) -> None:
-        """After a list, start the controllers that now have all they need, and idle those that lost a CRD."""
-        for routes in self._controllers:
-            used = [
-                (feed, route) for feed in self._feeds for route in feed.routes if route.siblings is routes
-            ]
-            missing = sorted(
-                {feed.source.kind.name for feed, route in used if feed.absent and not route.watch.optional}
-            )
+    def is_sweeping(self) -> bool:
+        """Whether a sweep has yet to choose its keys."""
+        return not all(sweeper.is_idle for sweeper in self._sweepers)
+
+    async def _send(self, controller: Controller, key: str, wake: Wake) -> None:
+        if any(cause.reason == ROLLED_BACK.reason for cause in wake.causes):
+            await restart_if_worker_is_ahead(RemoteKey(self._client, self._instance, controller.name, key))
+        arguments = (self._client, self._instance, self._kube, controller, key, wake)
+        is_new = isinstance(wake, FirstWake) and not controller.wait_first
+        host = self._hosts.get(self._instance) if is_new else None
+        if not (host and await host.head_starts.beside(start_eagerly(*arguments), controller, key)):
+            await send_wake(*arguments)
+        self._losses.note_signal(controller.name, key)
+        if checkpoints := self._checkpoints.get(controller):
+            checkpoints.note_signal(key)
+
+    async def _is_current(self, sweeper: Sweeper) -> bool:
+        # A restore of Temporal that has not been noticed yet would have lost signals that count as sent.
+        await self._losses.check_samples()
+        feeds = [feed for feed, _ in self._routes_of(sweeper)]
+        return sweeper.routes.live and sweeper.is_idle and all(feed.is_current() for feed in feeds)
+
+    def _routes_of(self, sweeper: Sweeper) -> list[tuple[Feed, Route]]:
+        return [(feed, one) for feed in self._feeds for one in feed.routes if one.siblings is sweeper.routes]
+
+    async def _relist_at_each_resync(self) -> None:
+        while True:
+            await asyncio.sleep(self._resync.total_seconds())
+            for feed in self._feeds:
+                feed.resync()
+
+    def _after_list(self, listed: Feed, for_resync: bool) -> None:
+        """Start, sweep or idle each controller that uses the feed."""
+        for sweeper in self._sweepers:
+            routes, name = sweeper.routes, sweeper.routes.controller.name
+            used = self._routes_of(sweeper)
+            if not any(feed is listed for feed, _ in used):
+                continue
+            missing = _missing_kinds(used)
+            metrics.CRDS_MISSING.labels(name).set(len(missing))
             live = not missing and all(feed.listed for feed, _ in used)
-            name = routes.controller.name
             if missing and missing != self._missing.get(routes):
                 log.warning("controller is idle until its CRDs are installed", controller=name, kinds=missing)
-            if live and not routes.live:
+                # One more pass lets each open workflow end, or show that it is stalled.
+                sweeper.request(Cause("relist", f"the CRD of {', '.join(missing)} is missing"))
+            elif live and not routes.live:
                 log.info("watching", controller=name)
-                self._sweepers[routes].request("start")
-            elif live and any(feed is listed for feed, _ in used):
+                sweeper.request(START)
+            elif live and not for_resync:
                 # A pass may have read a state that came and went while the watch was broken.
-                self._sweepers[routes].request("relist")
+                sweeper.request(Cause("relist"))
+            elif live and not any(feed.resyncing for feed, _ in used):
+                sweeper.request(Cause("resync"))
             routes.live, self._missing[routes] = live, missing
+
+
+def _missing_kinds(used: list[tuple[Feed, Route]]) -> list[str]:
+    """The names of the kinds that a controller needs and that the cluster does not serve."""
+    possible = {feed.source.kind for feed, _ in used if not feed.absent}
+    absent = [route.watch for feed, route in used if feed.absent]
+    return sorted({w.kind.name for w in absent if not w.optional and w.alternative not in possible})
 
 
 if __name__ == "__main__":

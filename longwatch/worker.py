@@ -12,17 +12,23 @@ from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from longwatch import metrics
-from longwatch.activities.grace import GracePeriod
+from longwatch.activities.head_starts import HeadStarts
+from longwatch.activities.long_steps import LongSteps
 from longwatch.activities.registration import Host, activities_of
 from longwatch.activities.steps import StepRunner
-from longwatch.declaration import Controller, check_installed, check_together, workflow_class
-from longwatch.keys import check_instance
+from longwatch.client.backlog import Backlog
+from longwatch.client.operations_worker import operations_worker, run_together
+from longwatch.client.search_attributes import check_search_attributes
+from longwatch.client.signals import send_wake
+from longwatch.client.suspensions import SuspensionGate
+from longwatch.core.declaration import Controller, check_installed, check_together
+from longwatch.core.keys import check_instance
 from longwatch.kube import Kube
-from longwatch.signals import send_wake
+from longwatch.process import metrics
+from longwatch.process.connections import until_up
 from longwatch.watcher import DEFAULT_RESYNC, Watcher
-from longwatch.watching.backlog import Backlog
 from longwatch.watching.wakeups import Wakeups
+from longwatch.workflows.stock import workflow_class
 
 # What `longwatch worker` passes to Temporal's Worker. docs/plugin.md gives the reasons.
 WORKER_OPTIONS: dict[str, Any] = {
@@ -51,6 +57,10 @@ class LongwatchPlugin(SimplePlugin):
         context: The kubeconfig context, by default the current one.
         namespaces: Read and write namespaced objects only in these. By default in all.
         resync: How often the watcher wakes every key.
+        search_attributes: Set LongwatchController and LongwatchState on the workflows of keys and operations.
+            The worker does not start unless both are registered as Keyword.
+        sweep_at_start: Wake every key when the watcher starts. By default it wakes only those that may
+            have missed a change, unless the controller's package or settings have changed.
     """
 
     def __init__(
@@ -62,16 +72,19 @@ class LongwatchPlugin(SimplePlugin):
         context: str | None = None,
         namespaces: Sequence[str] = (),
         resync: timedelta = DEFAULT_RESYNC,
+        search_attributes: bool = False,
+        sweep_at_start: bool = False,
     ) -> None:
         check_together(controllers)
         if resync <= timedelta():
             raise ValueError("`resync` must be positive")
         self._controllers, self._with_watcher, self._resync = list(controllers), watcher, resync
         self._connect = partial(Kube.connect, kubeconfig, context=context, namespaces=namespaces)
+        self._search_attributes, self._sweep_at_start = search_attributes, sweep_at_start
         self._hosts: dict[str, Host] = {}
         super().__init__(
             "longwatch",
-            workflows=list(dict.fromkeys(workflow_class(controller) for controller in controllers)),
+            workflows=list(dict.fromkeys(w for c in controllers for w in (workflow_class(c), *c.operations))),
             activities=[a for controller in controllers for a in activities_of(controller, self._hosts)],
             workflow_runner=_pass_through,
         )
@@ -83,24 +96,49 @@ class LongwatchPlugin(SimplePlugin):
         check_instance(instance)
         for controller in self._controllers:
             check_installed(controller)
-            metrics.export_worker_zeros(controller.name)
+            metrics.export_worker_zeros(controller.name, [each.__name__ for each in controller.operations])
+        if self._search_attributes:
+            await until_up(partial(check_search_attributes, worker.client), lambda _: None)
         async with await self._connect() as kube:
             send = partial(send_wake, worker.client, instance, kube)
             repairs = Wakeups(send, Backlog(worker.client, instance), _REPAIR_INTERVAL)
-            runner = StepRunner(kube, wake=repairs.wake)
-            self._hosts[instance] = Host(runner, GracePeriod(worker.config()["graceful_shutdown_timeout"]))
-            companions = [asyncio.create_task(runner.freezes.run()), asyncio.create_task(repairs.run())]
+            gate = SuspensionGate(worker.client, instance)
+            runner = StepRunner(
+                kube,
+                wake=repairs.wake,
+                is_suspended=gate.is_suspended,
+                search_attributes=self._search_attributes,
+            )
+            long_steps = LongSteps(worker.client, instance, worker.config()["graceful_shutdown_timeout"])
+            self._hosts[instance] = host = Host(HeadStarts(runner), long_steps)
+            companions = [asyncio.create_task(one) for one in (long_steps.serve(), repairs.run(), gate.run())]
             if self._with_watcher:
-                watcher = Watcher(self._controllers, kube, worker.client, instance, self._resync)
+                watcher = Watcher(
+                    self._controllers,
+                    kube,
+                    worker.client,
+                    instance,
+                    self._resync,
+                    sweep_at_start=self._sweep_at_start,
+                    hosts=self._hosts,
+                )
                 companions.append(asyncio.create_task(watcher.run()))
-            await _run_beside(worker, next(worker), companions)
+            work = next(worker)
+            if operating := [controller for controller in self._controllers if controller.operations]:
+                work = run_together(work, operations_worker(worker, operating, runner))
+            try:
+                await _run_beside(worker, work, companions)
+            finally:
+                host.head_starts.drop_all()
 
 
 async def _run_beside(worker: Worker, work: Awaitable[None], companions: list[asyncio.Task[None]]) -> None:
-    """A worker whose watcher has died would look healthy and do nothing, so it stops too."""
+    """Run the worker. If a companion task ends, stop it and raise, since it would only look healthy."""
+    ended_early: set[asyncio.Task[None]] = set()
 
     async def stop_on_failure() -> None:
-        await asyncio.wait(companions, return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait(companions, return_when=asyncio.FIRST_COMPLETED)
+        ended_early.update(done)
         await worker.shutdown()
 
     supervisor = asyncio.create_task(stop_on_failure())
@@ -113,6 +151,8 @@ async def _run_beside(worker: Worker, work: Awaitable[None], companions: list[as
     for ending in endings:
         if isinstance(ending, Exception):
             raise ending
+    for task in ended_early:
+        raise RuntimeError(f"the worker stopped because its background task ended: {task.get_coro()}")
 
 
 def _pass_through(runner: WorkflowRunner | None) -> WorkflowRunner:

@@ -1,1 +1,1 @@
-"""How steps run, and each controller's reads and writes."""
+"""How the engine runs a controller's step as a Temporal activity."""

@@ -1,24 +1,36 @@
-"""What a step is given."""
+"""The `Context` of a running step."""
 
 import asyncio
 import hashlib
 import random
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import structlog
+from temporalio.exceptions import ApplicationError
 
 from longwatch.activities.guard import StalePlan, WriteGuard
-from longwatch.keys import KeyedBy, namespace_of
-from longwatch.kube import Conflict, Json, Kube, KubeError, NotFound, Resource, key_of
-from longwatch.records import FAULTS_TRACKED, add_effects
-from longwatch.settings import Settings, SettingsType, as_model
-from longwatch.text import explain, frames_of, one_line
-from longwatch.wire import Effects, Fault, StepRequest, StepResult
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from longwatch.core.context import Context, Item, Result
+from longwatch.core.keys import KeyedBy, namespace_of
+from longwatch.core.outcomes import StepFailed
+from longwatch.core.records import FAULTS_TRACKED, add_effects
+from longwatch.core.settings import Settings, SettingsType, as_model
+from longwatch.core.text import explain, frames_of, one_line
+from longwatch.core.wire import Effects, Fault, StepRequest, StepResult
+from longwatch.kube import (
+    Conflict,
+    Invalid,
+    InvalidName,
+    Json,
+    Kube,
+    KubeError,
+    NotFound,
+    OutOfScope,
+    Resource,
+    key_of,
+)
 
 log = structlog.get_logger()
 
@@ -37,52 +49,37 @@ class Attempt:
     on_skipped: Callable[[str], None] | None = None
 
 
-class Context:
-    """A step's key, its connection to the cluster, and helpers for plans. Longwatch makes it.
-
-    structlog lines written during a step carry the controller, the key and the workflow id.
-    """
-
+class StepContext(Context):
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._logged = False
 
     @property
     def kube(self) -> Kube:
-        """The cluster. Writes through it are recorded, and refused once the plan is stale.
-
-        A `Conflict` or `NotFound` that escapes a write means that the plan is stale too: the pass begins
-        again, twice at most, before it counts as failed.
-        """
         return self._attempt.kube
 
     @property
     def key(self) -> str:
-        """The key of this pass."""
         return self._attempt.request.key
 
     @property
     def name(self) -> str:
-        """The last part of the key."""
         return self.key.rpartition("/")[2]
 
     @property
     def namespace(self) -> str | None:
-        """The namespace in the key, or None if the controller is keyed by name alone."""
         return namespace_of(self.key, self._attempt.keyed_by)
 
+    @property
+    def dry_run(self) -> bool:
+        return self._attempt.on_skipped is not None
+
     def settings(self, model: type[SettingsType]) -> SettingsType:
-        """The controller's settings, which must be a `model`."""
         return as_model(self._attempt.settings, model)
 
     def batch(
         self, name: str, items: Iterable[Item], *, key: Callable[[Item], str], limit: int = 1000
     ) -> list[Item]:
-        """Cap a plan: the next `limit` items, in the order of their unique `key`.
-
-        While items remain, the pass goes round again and gets the ones after these, whether or not these
-        succeeded. `name` tells apart the batches of one pass.
-        """
         if limit < 1:
             raise ValueError("a batch's limit must be at least 1")
         result = self._attempt.result
@@ -97,11 +94,6 @@ class Context:
     async def each(
         self, items: Iterable[Item], action: Callable[[Item], Awaitable[Any]], *, concurrency: int = 16
     ) -> list[Item]:
-        """Run `action` on every item, `concurrency` at a time, and return the items that succeeded.
-
-        One item's failure stops neither the others nor the pass's later steps. The pass then ends as
-        failed, and is retried.
-        """
         queue = list(enumerate(items))
         if self._attempt.request.retrying:
             # Otherwise slow failures at the front could use up every plan's lifetime.
@@ -116,7 +108,7 @@ class Context:
                     succeeded[position] = item
                 except StalePlan:
                     return
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     self._note(error)
 
         await asyncio.gather(*(work() for _ in range(min(max(concurrency, 1), len(queue)))))
@@ -125,11 +117,6 @@ class Context:
         return [succeeded[position] for position in sorted(succeeded)]
 
     async def fault(self, about: Json | Resource, reason: str, message: str) -> None:
-        """Report something wrong in a user's object, and carry on. `reason` is one PascalCase word.
-
-        It shows in `status` until a pass no longer reports it, and turns Done into Stalled. A Warning
-        Event is posted when it first appears, so a lasting fault costs no further writes.
-        """
         obj = about.model_dump(mode="json", by_alias=True) if isinstance(about, Resource) else about
         metadata, effects = obj["metadata"], self._attempt.result.effects
         fault = Fault(one_line(f"{obj['kind']} {key_of(obj)}"), one_line(reason, 128), one_line(message))
@@ -141,15 +128,12 @@ class Context:
             await self.kube.post_event(obj, fault.reason, fault.message, warning=True)
 
     def report_error(self, message: str) -> None:
-        """Report an error, and carry on. The pass then ends as failed, and is retried."""
         add_effects(self._attempt.result.effects, Effects(errors=[one_line(message)], error_count=1))
 
-    async def external(self, description: str, write: Callable[[], Awaitable[Result]]) -> Result | None:
-        """Make a write outside Kubernetes under the rules of one inside.
+    def waiting_for(self, what: str) -> None:
+        self._attempt.result.waiting_for = one_line(what)
 
-        It is recorded as `description` and refused once the plan is stale. `longwatch plan` prints the
-        description instead, and the result is then None.
-        """
+    async def external(self, description: str, write: Callable[[], Awaitable[Result]]) -> Result | None:
         guard, on_skipped = self._attempt.guard, self._attempt.on_skipped
         guard.admit(description)
         result = None
@@ -160,24 +144,34 @@ class Context:
         guard.record(description)
         return result
 
-    def _note(self, error: Exception) -> None:
+    def _note(self, error: BaseException) -> None:
         result = self._attempt.result
         if is_conflict(error):
             result.conflict = result.conflict or explain(error)
         else:
             # One traceback a step is enough, however many items fail alike.
             self._logged = self._logged or log_if_unexpected(error)
+            result.permanent |= is_permanent(error)
             self.report_error(explain(error))
 
 
 def is_conflict(error: BaseException) -> bool:
-    """The object changed or went between the read and the write."""
+    """Whether the object was changed or deleted between the read and the write."""
     return isinstance(error, Conflict | NotFound)
 
 
-def log_if_unexpected(error: Exception) -> bool:
-    """True if it was logged."""
-    if isinstance(error, KubeError):
+def is_permanent(error: BaseException) -> bool:
+    """Whether the same step would only fail again. A missing right or CRD can be supplied meanwhile."""
+    return isinstance(error, StepFailed | Invalid | InvalidName | OutOfScope) or (
+        isinstance(error, ApplicationError) and error.non_retryable
+    )
+
+
+def log_if_unexpected(error: BaseException) -> bool:
+    """Log the traceback of an error that looks like a bug in the step, and return whether this was one."""
+    if isinstance(error, KubeError | StepFailed):
         return False
-    log.error("step raised", error=explain(error), frames=frames_of(error))
+    # The error reaches `status` in any case, so a log that cannot be written must not hide it.
+    with suppress(Exception):
+        log.error("step raised", error=explain(error), frames=frames_of(error))
     return True

@@ -2,13 +2,13 @@
 
 import time
 
-from longwatch.activities.freeze import FreezeDetector
-from longwatch.records import WRITES_NAMED
-from longwatch.text import one_line
-from longwatch.wire import Effects, StepRequest
+from longwatch.core.records import WRITES_NAMED
+from longwatch.core.text import one_line
+from longwatch.core.wire import Effects, StepRequest
 
 PLAN_LIFETIME = 30.0
-STOOD_STILL = "the worker stood still for seconds: it was paused, or a step made a blocking call"
+# After a longer pause, Temporal may have timed the step out and given its key to another worker.
+LONGEST_PAUSE = 6.0
 
 
 class StalePlan(Exception):
@@ -16,14 +16,21 @@ class StalePlan(Exception):
 
 
 class WriteGuard:
-    def __init__(self, request: StepRequest, effects: Effects, freezes: FreezeDetector) -> None:
-        self._request, self._effects, self._freezes = request, effects, freezes
-        # A freeze that ended just before this step is not this step's concern.
-        freezes.froze_since(0)
-        self._began = self._read_at = request.planned_at or time.time()
-        self.began_writing = False
-        # Remembered, since the step may swallow the exception.
+    """Uses the wall clock, because the monotonic clock stops while a machine is suspended."""
+
+    def __init__(self, request: StepRequest, effects: Effects) -> None:
+        self._request, self._effects = request, effects
+        self._read_at = request.planned_at or time.time()
+        self._ticked_at = request.follows or time.time()
+        self.began_writing = self.was_paused = False
+        # Why writes are refused. It is kept here as well as raised, since the step may swallow the exception.
         self.stale = ""
+
+    def tick(self) -> None:
+        """Call this every second. A long gap means SIGSTOP, a suspended machine or a blocked event loop."""
+        now = time.time()
+        self.was_paused |= now - self._ticked_at > LONGEST_PAUSE
+        self._ticked_at = now
 
     def note_read(self) -> None:
         if self._request.planned_at is None:
@@ -32,9 +39,12 @@ class WriteGuard:
     def admit(self, write: str) -> None:
         if not self._request.may_write:
             raise RuntimeError(f"a read step tried to {write}; run it with self.write()")
-        if self.froze():
-            self.expire(STOOD_STILL)
-        elif time.time() - self._read_at > PLAN_LIFETIME:
+        self.tick()
+        if self.was_paused:
+            self.expire(
+                f"the worker was paused, or a step made a blocking call, for over {LONGEST_PAUSE:g} s"
+            )
+        elif not self._request.in_operation and time.time() - self._read_at > PLAN_LIFETIME:
             self.expire(f"it was over {PLAN_LIFETIME:.0f} s old")
         if self.stale:
             raise StalePlan(self.stale)
@@ -44,9 +54,6 @@ class WriteGuard:
         self._effects.write_count += 1
         if len(self._effects.writes) < WRITES_NAMED:
             self._effects.writes.append(one_line(write, 400))
-
-    def froze(self) -> bool:
-        return self._freezes.froze_since(self._began)
 
     def expire(self, why: str) -> None:
         self.stale = self.stale or f"the plan went stale: {why}"

@@ -2,19 +2,18 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import structlog
 from temporalio import activity
-from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from longwatch.activities.grace import GracePeriod
-from longwatch.activities.steps import StepRunner, step_names
-from longwatch.declaration import Controller
-from longwatch.keys import id_prefix
-from longwatch.wire import STEP_STOPPED, StepRequest, StepResult, activity_name, decode, encode
+from longwatch.activities.head_starts import HeadStarts
+from longwatch.activities.long_steps import LongSteps, answer
+from longwatch.activities.steps import step_names
+from longwatch.core.declaration import Controller
+from longwatch.core.keys import id_prefix
+from longwatch.core.wire import SUSPENSION_CHECK, StepRequest, StepResult, activity_name, decode
 
 _HEARTBEAT = 2.0
 
@@ -23,13 +22,13 @@ _HEARTBEAT = 2.0
 class Host:
     """What a running worker gives its steps."""
 
-    runner: StepRunner
-    grace: GracePeriod
+    head_starts: HeadStarts
+    long_steps: LongSteps
 
 
 def activities_of(controller: Controller, hosts: Mapping[str, Host]) -> list[Callable[..., Any]]:
-    """`hosts` is by task queue, since one plugin can be given to several workers."""
-    return [_activity(controller, step, hosts) for step in step_names(controller)]
+    """`hosts` is keyed by task queue, since one plugin can be given to several workers."""
+    return [_activity(controller, step, hosts) for step in (*step_names(controller), SUSPENSION_CHECK)]
 
 
 def _activity(controller: Controller, step: str, hosts: Mapping[str, Host]) -> Callable[..., Any]:
@@ -38,37 +37,23 @@ def _activity(controller: Controller, step: str, hosts: Mapping[str, Host]) -> C
         info, request = activity.info(), decode(StepRequest, argument)
         prefix = id_prefix(info.task_queue, controller.name)
         if not (info.workflow_id or "").startswith(prefix):
-            # Checked here, because a replayed workflow is not told its real task queue.
-            _stop(StepResult(stopped="refused", error=f"the workflow id must be {prefix}<key>"))
+            # The workflow cannot check this itself, because a replay is not told the real task queue.
+            return answer(StepResult(stopped="refused", error=f"the workflow id must be {prefix}<key>"))
         host = hosts[info.task_queue]
-        heart = None if info.is_local else asyncio.create_task(_beat())
-        try:
-            with structlog.contextvars.bound_contextvars(
-                controller=controller.name, key=request.key, workflow_id=info.workflow_id, step=step
-            ):
-                async with host.grace.limit() if info.is_local else nullcontext():
-                    result = await host.runner.run(controller, step, request)
-        except TimeoutError:
-            result = StepResult(stopped="failed", error=f"{step} was cancelled: its worker shut down")
-        finally:
-            if heart:
+        with structlog.contextvars.bound_contextvars(
+            controller=controller.name, key=request.key, workflow_id=info.workflow_id, step=step
+        ):
+            work = host.head_starts.run(controller, step, request)
+            if request.slot_seconds is not None:
+                return answer(await host.long_steps.run(controller.name, step, work, request.slot_seconds))
+            # A worker of 0.1.0 scheduled this step, and its workflow would not understand a ticket.
+            heart = asyncio.create_task(_beat())
+            try:
+                return answer(await work)
+            finally:
                 heart.cancel()
-        if result.stopped:
-            _stop(result)
-        return encode(result)
 
     return run_step
-
-
-def _stop(result: StepResult) -> NoReturn:
-    """An error, so that the Web UI shows the step in red. Benign, since the pass logs it once."""
-    raise ApplicationError(
-        result.error,
-        encode(result),
-        type=STEP_STOPPED,
-        non_retryable=True,
-        category=ApplicationErrorCategory.BENIGN,
-    )
 
 
 async def _beat() -> None:

@@ -7,12 +7,12 @@ from typing import NoReturn
 
 import click
 
-from longwatch.connections import Misconfigured, NotUp
+from longwatch.core.text import one_line
 from longwatch.kube import KubeError
 from longwatch.local.errors import StackError
-from longwatch.text import one_line
+from longwatch.process.connections import Misconfigured, NotUp
 
-# Command -> the module of this package that defines it under the same name.
+# Each command, and the module of this package that defines a function of that name.
 _COMMANDS = {
     "run": "serve",
     "watcher": "serve",
@@ -20,10 +20,17 @@ _COMMANDS = {
     "get": "listing",
     "describe": "describe",
     "reconcile": "steering",
-    "suspend": "steering",
-    "resume": "steering",
+    "suspend": "suspending",
+    "resume": "suspending",
+    "operations": "operations",
+    "abort": "operations",
+    "retry": "operations",
+    "rollout": "rollout",
+    "replay": "replay",
     "plan": "plan",
     "rbac": "rbac",
+    "crd": "crd",
+    "new": "new",
     "dev": "dev",
     "demo": "demo",
 }
@@ -53,7 +60,7 @@ def longwatch() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Run a command. Whatever the user can put right ends in one line and a non-zero exit."""
+    """Run a command. An error that the user can fix is printed as one line, with a non-zero exit code."""
     try:
         sys.exit(longwatch.main(arguments, prog_name="longwatch", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

@@ -1,14 +1,14 @@
-"""From names on the command line to controllers."""
+"""Finds the controllers that the command line names."""
 
-import os
-import sys
 from collections.abc import Callable
-from importlib import import_module
 
 import longwatch.controllers
+from longwatch.cli.importing import import_named
 from longwatch.cli.options import Command, option
-from longwatch.declaration import Controller, check_together
-from longwatch.text import explain
+from longwatch.core.declaration import Controller, check_together
+
+# What `all` means. It never grows, so that an upgrade cannot start a controller that nobody asked for.
+ALL = ("cloudmap", "clusterprofile", "cordon", "intent", "skyhook", "surge")
 
 
 def built_in() -> dict[str, Controller]:
@@ -16,7 +16,7 @@ def built_in() -> dict[str, Controller]:
 
 
 def find_controller(name: str) -> Controller:
-    """A built-in's name, or `module:name`. Raises ValueError naming the cause and the fix."""
+    """The built-in with this name, or the user's `module:name`. Raises ValueError if there is none."""
     if ":" in name:
         return _import_controller(name)
     if name not in built_in():
@@ -29,7 +29,7 @@ def find_controller(name: str) -> Controller:
 def find_controllers(names: str) -> list[Controller]:
     found: list[Controller] = []
     for name in filter(None, map(str.strip, names.split(","))):
-        found += built_in().values() if name == "all" else [find_controller(name)]
+        found += map(find_controller, ALL if name == "all" else [name])
     found = list(dict.fromkeys(found))
     check_together(found)
     return found
@@ -42,29 +42,18 @@ def controllers_option(
         "--controllers",
         type=read,
         metavar="NAMES",
-        help=f"Some of {', '.join(built_in())}; all; or module:name for your own. Separate them with commas.",
+        help=f"Some of {', '.join(built_in())}, or module:name for your own. Separate them with commas. "
+        "all means every built-in except rollout.",
         **({"default": default} if default else {"required": True}),
     )
 
 
 def _import_controller(path: str) -> Controller:
-    module_name, _, name = path.partition(":")
-    if not all(part.isidentifier() for part in module_name.split(".")) or module_name.endswith(".py"):
-        raise ValueError(f"{path!r} must be module:name, such as hello:controller for a file hello.py here")
-    # As `python -m` does, so that a module in the current folder is found.
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    try:
-        module = import_module(module_name)
-    except Exception as error:
-        hint = (
-            "; run from its folder or set PYTHONPATH" if getattr(error, "name", None) == module_name else ""
-        )
-        raise ValueError(f"cannot import {module_name}: {explain(error)}{hint}") from None
+    module, name = import_named(path, "controller")
     controller = getattr(module, name, None)
     if not isinstance(controller, Controller):
         found = [key for key, value in vars(module).items() if isinstance(value, Controller)]
         raise ValueError(
-            f"{module_name} has no Controller named {name!r}; it has: {', '.join(found) or 'none'}"
+            f"{module.__name__} has no Controller named {name!r}; it has: {', '.join(found) or 'none'}"
         )
     return controller

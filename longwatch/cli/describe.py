@@ -1,40 +1,33 @@
 """`longwatch describe`."""
 
-import re
 from contextlib import suppress
 from datetime import timedelta
-from urllib.parse import quote, urlsplit
 
 import click
+from temporalio.client import WorkflowExecution
 
 from longwatch.cli.naming import Named, key_arguments
-from longwatch.cli.options import instance_option, option
-from longwatch.cli.output import indented, output_option, say, say_json, yaml_lines
+from longwatch.cli.operations import table
+from longwatch.cli.output import indented, output_option, say, say_json, say_table, yaml_lines
 from longwatch.cli.passes import causes_line, fault_line, pass_lines
-from longwatch.cli.session import Session, timeout_option
+from longwatch.cli.plugins import CODEC_ADVICE
+from longwatch.cli.session import Session, temporal_options, timeout_option
+from longwatch.cli.suspending import suspension_line
+from longwatch.cli.web_ui import default_ui_url, ui_url_option, workflow_url
+from longwatch.client.operations import Seen, list_operations
+from longwatch.client.remote import Ended, RemoteKey, Stuck, Unanswered, Undecodable
+from longwatch.client.suspensions import covering, read_suspensions
+from longwatch.client.visibility import memo_of
+from longwatch.core.wire import KeyState
 from longwatch.kube import Json
-from longwatch.remote import Ended, RemoteKey, Unanswered
-from longwatch.wire import KeyState
 from longwatch.workflows import report
-
-
-def _ui_url(text: str) -> str:
-    parts = urlsplit(text)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or parts.fragment:
-        raise ValueError("it must be a URL such as https://temporal.example.com")
-    return text.rstrip("/")
 
 
 @click.command()
 @key_arguments
-@option(
-    "--ui-url",
-    type=_ui_url,
-    metavar="URL",
-    help="The Temporal Web UI. Known for Temporal Cloud and for a development server on this machine.",
-)
+@ui_url_option
 @output_option
-@instance_option
+@temporal_options
 @timeout_option("1m")
 def describe(
     controller: Named, key: str, ui_url: str | None, output: str, instance: str, timeout: timedelta
@@ -46,24 +39,28 @@ def describe(
     """
     controller.check_key(key)
     session = Session(timeout)
+    operations: list[Seen] = []
 
     async def read() -> Json:
         client = session.client
         remote = RemoteKey(client, instance, controller.name, key, patient=False)
         execution = await remote.execution()
         if not execution:
-            if not controller.declaration:
-                await controller.workflow_type(client, instance)
+            await controller.check_known(client, instance)
             raise click.ClickException(
                 f"{remote} has no workflow in instance {instance}; `longwatch get` lists the keys that do"
             )
         base = ui_url or default_ui_url(client.service_client.config.target_host)
         link = base and workflow_url(base, client.namespace, execution.id)
-        session.standing = f"its history is at {link}" if link else "`longwatch get` needs no worker"
-        try:
-            status = await remote.status()
-        except Ended as ended:
-            status = await _after_the_end(remote) | {"state": "ended", "error": str(ended)}
+        session.note_on_failure = f"its history is at {link}" if link else "`longwatch get` needs no worker"
+        status = await _status(remote, execution)
+        if suspension := covering(await read_suspensions(client, instance), controller.name):
+            status["suspension"] = suspension_line(instance, suspension)
+            if status["state"] not in ("stuck", "unknown", "ended", "gone"):
+                status |= {"state": "suspended", "next_deadline": None}
+        operations.extend(await list_operations(client, instance, key_id=execution.id))
+        if operations:
+            status["operations"] = [one.as_json() for one in operations]
         return status | {"workflow_id": execution.id, "url": link}
 
     status = session.run(read)
@@ -71,40 +68,56 @@ def describe(
         say_json(status)
     else:
         say(*description(status))
+        _say_operations(operations)
+    if status["state"] == "unknown":
+        raise click.ClickException(f"{status['error']}; {status['remedy']}")
 
 
-async def _after_the_end(remote: RemoteKey) -> Json:
-    """Why a workflow ended is worth showing even if its passes cannot be had."""
-    status = report.status(remote.controller, remote.key, KeyState(), None)
+def _say_operations(operations: list[Seen]) -> None:
+    """Those that have ended are only counted, since a key can have thousands."""
+    if not operations:
+        return
+    unfinished = [one for one in operations if one.listing.state not in ("done", "cancelled")]
+    say("", f"Operations: {len(unfinished)} unfinished, {len(operations) - len(unfinished)} ended")
+    if unfinished:
+        say_table(table(unfinished))
+
+
+async def _status(remote: RemoteKey, execution: WorkflowExecution) -> Json:
+    """The workflow's own answer or, if it cannot give one, the reason and what is known without it."""
+    blank = report.status(remote.controller, remote.key, KeyState(), None)
+    try:
+        await remote.check_not_stuck()
+        return await remote.status()
+    except Ended as ended:
+        return blank | await _last_passes(remote) | {"state": "ended", "error": str(ended)}
+    except Stuck as stuck:
+        passes = (await memo_of(execution)).passes
+        return blank | {"state": "stuck", "error": stuck.cause, "remedy": stuck.remedy, "passes": passes}
+    except Undecodable as error:
+        return blank | {"state": "unknown", "error": str(error), "remedy": CODEC_ADVICE}
+
+
+async def _last_passes(remote: RemoteKey) -> Json:
+    """What an ended workflow says about its passes. Empty if it cannot answer."""
     with suppress(Ended, Unanswered):
         last = await remote.status(even_if_ended=True)
-        status |= {field: last[field] for field in ("passes", "failures", "faults", "details", "recent")}
-    return status
-
-
-def default_ui_url(address: str) -> str | None:
-    host, _, port = address.rpartition("://")[2].rpartition(":")
-    if host.endswith((".tmprl.cloud", ".api.temporal.io")):
-        return "https://cloud.temporal.io"
-    if host in ("localhost", "127.0.0.1", "[::1]") and re.fullmatch("[0-9]{1,5}", port):
-        # Where `temporal server start-dev` puts it.
-        return f"http://{host}:{int(port) + 1000}"
-    return None
-
-
-def workflow_url(base: str, namespace: str, workflow_id: str) -> str:
-    return f"{base}/namespaces/{quote(namespace, safe='')}/workflows/{quote(workflow_id, safe='')}"
+        return {field: last[field] for field in ("passes", "failures", "faults", "details", "recent")}
+    return {}
 
 
 def description(status: Json) -> list[str]:
     failures = f" ({status['failures']} failed in a row)" if status["failures"] else ""
+    started = f"started at {status['running_since']}, " if status.get("running_since") else ""
     fields = {
         "Controller": status["controller"],
         "Key": status["key"],
         "State": status["state"],
         "Error": status["error"],
-        "Passes": f"{status['passes']}{failures}",
-        "This pass": status["running"] and f"woken by {causes_line(status['running'])}",
+        "Remedy": status.get("remedy"),
+        "Suspension": status.get("suspension"),
+        "Passes": status["state"] != "unknown" and f"{status['passes']}{failures}",
+        "This pass": status["running"] and f"{started}woken by {causes_line(status['running'])}",
         "Pending": causes_line(status["pending"]),
         "Next pass": status["next_deadline"] or _without_deadline(status),
         "Workflow": status["workflow_id"],
@@ -124,4 +137,4 @@ def description(status: Json) -> list[str]:
 def _without_deadline(status: Json) -> str:
     if status["state"] == "suspended":
         return "after `longwatch resume`"
-    return "" if status["running"] else "on the next change"
+    return "" if status["running"] or status["state"] in ("stuck", "unknown") else "on the next change"

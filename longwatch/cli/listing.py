@@ -1,52 +1,51 @@
 """`longwatch get`."""
 
 import time
-from contextlib import suppress
+from collections.abc import Iterator
 from datetime import timedelta
 
 import click
-from temporalio.client import Client
-from temporalio.service import RPCError
 
 from longwatch.cli.choosing import built_in
 from longwatch.cli.naming import Named, named
-from longwatch.cli.options import instance_option, option
-from longwatch.cli.output import age, output_option, say, say_json, say_table
-from longwatch.cli.session import Session, timeout_option
-from longwatch.declaration import Controller, key_shape
-from longwatch.keys import namespace_of, workflow_id
+from longwatch.cli.options import option, some_choices
+from longwatch.cli.output import age, counted, output_option, say, say_json, say_table
+from longwatch.cli.plugins import CODEC_ADVICE
+from longwatch.cli.session import Session, temporal_options, timeout_option
+from longwatch.cli.suspending import suspension_line
+from longwatch.client.overview import InstanceState, ListedKey, instance_state, listed_keys
+from longwatch.client.remote import no_worker
+from longwatch.client.visibility import open_executions, open_executions_of_all_instances
+from longwatch.core.declaration import Controller, key_shape
+from longwatch.core.keys import namespace_of, split_id
 from longwatch.kube import Json
-from longwatch.remote import no_worker
-from longwatch.visibility import open_keys
-from longwatch.watching.backlog import describe_queue
-from longwatch.wire import Listing
 from longwatch.workflows.report import timestamp
 
-_STATES = ("pending", "idle", "failing", "stalled", "suspended", "unknown")
-_HEADER = ("CONTROLLER", "KEY", "STATE", "PASSES", "LAST PASS", "ERROR")
+_STATES = ("pending", "idle", "running", "failing", "stalled", "stuck", "suspended", "unknown")
+_HEADER = ("INSTANCE", "CONTROLLER", "KEY", "STATE", "PASSES", "LAST PASS", "ERROR")
+# A backlog older than this many seconds is worth a warning.
 _WORRYING_WAIT = 3.0
-
-
-def _states(text: str) -> tuple[str, ...]:
-    states = tuple(state.strip() for state in text.split(","))
-    for state in states:
-        if state not in _STATES:
-            raise ValueError(f"{state!r} is not one of {', '.join(_STATES)}")
-    return states
 
 
 @click.command()
 @click.argument("controller", type=named, required=False)
 @option("--namespace", "-n", metavar="NAME", help="Only keys in this Kubernetes namespace.")
-@option("--state", type=_states, metavar="A,B", help=f"Only keys in these states: {', '.join(_STATES)}.")
+@option(
+    "--state",
+    type=some_choices(_STATES),
+    metavar="A,B",
+    help=f"Only keys in these states: {', '.join(_STATES)}.",
+)
+@option("--all-instances", is_flag=True, help="List the keys of every instance in the Temporal namespace.")
 @option("--no-header", is_flag=True, help="Leave out the header.")
 @output_option
-@instance_option
+@temporal_options
 @timeout_option("5m")
 def get(
     controller: Named | None,
     namespace: str | None,
     state: tuple[str, ...] | None,
+    all_instances: bool,
     no_header: bool,
     output: str,
     instance: str,
@@ -55,71 +54,109 @@ def get(
     """List the keys that have an open workflow. Needs no worker.
 
     \b
-    longwatch get --state failing,stalled
+    longwatch get --state failing,stalled,stuck
     longwatch get surge -n shop -o json
     """
     session = Session(timeout)
-
-    async def read() -> tuple[dict[tuple[str, str], Listing], str]:
-        keys = open_keys(session.client, instance, controller.name if controller else None)
-        # A workflow that continues as new between two pages can be listed twice.
-        found = {(name, listing.key): listing async for name, listing in keys}
-        if not found and controller and not controller.declaration:
-            await controller.workflow_type(session.client, instance)
-        return found, await _warning(session.client, instance)
-
-    found, warning = session.run(read)
-    declared = built_in() if namespace else {}
-    if controller and controller.declaration:
-        declared[controller.name] = controller.declaration
-    chosen = [
-        (name, listing)
-        for (name, key), listing in sorted(found.items())
-        if listing.state in (state or (listing.state,))
-        and (not namespace or _namespace(key, declared.get(name)) == namespace)
-    ]
+    found, instances = session.run(lambda: _read(session, None if all_instances else instance, controller))
+    in_scope = _in_namespace(found, namespace, controller) if namespace else found
+    # A key that cannot be read may be in any state, so no filter hides it.
+    chosen = [key for key in in_scope if not state or key.listing.state in state or key.is_unreadable]
     if output == "json":
-        say_json([_as_json(instance, name, listing) for name, listing in chosen])
+        say_json([_as_json(key, all_instances) for key in chosen])
     elif chosen:
         now = time.time()
-        say_table([*([] if no_header else [_HEADER]), *(_row(name, one, now) for name, one in chosen)])
+        rows = [*([] if no_header else [_HEADER]), *(_row(key, now) for key in chosen)]
+        say_table([row if all_instances else row[1:] for row in rows])
     else:
-        say(f"No {'matching ' if found else ''}keys in instance {instance}.", err=True)
-    if warning:
-        say(f"Warning: {warning}", err=True)
+        where = "any instance" if all_instances else f"instance {instance}"
+        say(f"No {'matching ' if found else ''}keys in {where}.", err=True)
+    say(*_stuck_warning(in_scope), *_instance_warnings(instances, controller), err=True)
+    if unreadable := sum(key.is_unreadable for key in chosen):
+        problem = f"cannot read the state of {counted(unreadable, 'key')}; {CODEC_ADVICE}"
+        if state and "unknown" not in state:
+            raise click.ClickException(problem)
+        say(f"Warning: {problem}", err=True)
 
 
-async def _warning(client: Client, instance: str) -> str:
-    """Without it, the keys of an instance whose workers are down would all look healthy."""
-    with suppress(RPCError):
-        queue = await describe_queue(client, instance)
-        waited = queue.stats.approximate_backlog_age.ToTimedelta().total_seconds()
-        if not queue.pollers:
-            return no_worker(instance)
-        if queue.stats.approximate_backlog_count and waited > _WORRYING_WAIT:
-            return (
-                f"work has waited {age(waited)} on task queue {instance}: "
-                "no worker is polling, or the workers are behind"
-            )
-    return ""
+async def _read(
+    session: Session, instance: str | None, controller: Named | None
+) -> tuple[list[ListedKey], dict[str, InstanceState]]:
+    """The keys of one instance, or of all if it is None, and the state of each instance."""
+    client, name = session.client, controller.name if controller else None
+    if instance:
+        executions = [execution async for execution in open_executions(client, instance, name)]
+        names = [instance]
+        if not executions and controller:
+            await controller.check_known(client, instance)
+    else:
+        everything = open_executions_of_all_instances(client)
+        executions = [one async for one in everything if name in (None, split_id(one.id)[1])]
+        names = sorted({execution.task_queue for execution in executions})
+    instances = {one: await instance_state(client, one) for one in names}
+    return await listed_keys(client, executions, instances), instances
+
+
+def _in_namespace(keys: list[ListedKey], namespace: str, named: Named | None) -> list[ListedKey]:
+    declared = built_in()
+    if named and named.declaration:
+        declared[named.name] = named.declaration
+    return [key for key in keys if _namespace(key.listing.key, declared.get(key.controller)) == namespace]
 
 
 def _namespace(key: str, controller: Controller | None) -> str | None:
     return namespace_of(key, key_shape(controller) if controller else "namespace")
 
 
-def _row(controller: str, listing: Listing, now: float) -> tuple[str, ...]:
-    last_pass = "-" if listing.last_pass is None else f"{age(now - listing.last_pass)} ago"
-    return controller, listing.key, listing.state, str(listing.passes), last_pass, listing.error
+def _stuck_warning(keys: list[ListedKey]) -> Iterator[str]:
+    """Printed even if --state leaves them out, since a search for failing keys should not miss these."""
+    if stuck := [key for key in keys if key.listing.state == "stuck"]:
+        first = stuck[0]
+        yield (
+            f"Warning: {counted(len(stuck), 'stuck key')}. "
+            f"For {first.controller} {first.listing.key} in instance {first.instance}, {first.remedy}"
+        )
 
 
-def _as_json(instance: str, controller: str, listing: Listing) -> Json:
-    return {
-        "controller": controller,
+def _instance_warnings(instances: dict[str, InstanceState], controller: Named | None) -> Iterator[str]:
+    """Without these, an instance that does no work at all would look healthy."""
+    for instance, state in instances.items():
+        for suspension in state.suspensions.values():
+            if not controller or suspension.covers(controller.name):
+                yield f"Warning: {suspension_line(instance, suspension)}"
+        if state.has_no_worker:
+            yield f"Warning: {no_worker(instance)}"
+        elif state.backlog_age > _WORRYING_WAIT:
+            yield (
+                f"Warning: work has waited {age(state.backlog_age)} on task queue {instance}: "
+                "no worker is polling, or the workers are behind"
+            )
+
+
+def _row(key: ListedKey, now: float) -> tuple[str, ...]:
+    listing = key.listing
+    passes = "-" if key.is_unreadable else str(listing.passes)
+    if listing.running_since is not None:
+        last_pass = f"started {age(now - listing.running_since)} ago"
+    else:
+        last_pass = "-" if listing.last_pass is None else f"{age(now - listing.last_pass)} ago"
+    return key.instance, key.controller, listing.key, listing.state, passes, last_pass, listing.error
+
+
+def _as_json(key: ListedKey, with_instance: bool) -> Json:
+    listing = key.listing
+    always = {
+        "controller": key.controller,
         "key": listing.key,
         "state": listing.state,
         "passes": listing.passes,
         "last_pass": None if listing.last_pass is None else timestamp(listing.last_pass),
         "error": listing.error,
-        "workflow_id": workflow_id(instance, controller, listing.key),
+        "workflow_id": key.workflow_id,
     }
+    where_they_apply = {
+        "instance": with_instance and key.instance,
+        "running_since": listing.running_since and timestamp(listing.running_since),
+        "remedy": key.remedy,
+    }
+    return always | {name: value for name, value in where_they_apply.items() if value}

@@ -8,14 +8,14 @@ from temporalio.client import Client
 
 from longwatch.cli.choosing import built_in, find_controller
 from longwatch.cli.options import combined
-from longwatch.declaration import Controller, check_served
-from longwatch.keys import InvalidKey, check_key
-from longwatch.visibility import known_workflow_type
+from longwatch.client.visibility import known_workflow_type
+from longwatch.core.declaration import Controller, check_served
+from longwatch.core.keys import InvalidKey, check_key
 
 
 @dataclass(frozen=True)
 class Named:
-    """A controller. One that was named without its module has no declaration."""
+    """A controller as the user named it. One of their own has a declaration only if they gave its module."""
 
     name: str
     declaration: Controller | None = None
@@ -29,8 +29,13 @@ class Named:
         except InvalidKey as error:
             raise click.UsageError(str(error)) from None
 
+    async def check_known(self, client: Client, instance: str) -> None:
+        """Refuse a bare name that the instance has never had a workflow for, as it is probably misspelt."""
+        if not self.declaration:
+            await self.workflow_type(client, instance)
+
     async def workflow_type(self, client: Client, instance: str) -> str:
-        """The type of any workflow that this controller has had, which also shows that the name is one."""
+        """The type of any workflow that this controller has had. Fails the command if it has had none."""
         if found := await known_workflow_type(client, instance, self.name):
             return found
         raise click.ClickException(

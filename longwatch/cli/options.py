@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from longwatch.durations import parse_duration
-from longwatch.keys import check_instance
+from longwatch.core.durations import parse_duration
+from longwatch.core.keys import check_instance
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -24,7 +24,10 @@ def option(flag: str, *aliases: str, **attributes: Any) -> Callable[[Command], C
 
 
 class _NeverEmpty(click.Option):
-    """click takes an empty variable for an unset one, and here the default would reach further."""
+    """Passes an empty variable on to be refused.
+
+    click would treat it as unset, and the default would then pick another instance or every namespace.
+    """
 
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
         return os.environ.get(str(self.envvar))
@@ -46,6 +49,18 @@ def positive_duration(value: str | timedelta) -> timedelta:
     return duration
 
 
+def some_choices(choices: tuple[str, ...]) -> Callable[[str], tuple[str, ...]]:
+    """The type of a flag that takes some of `choices`, with commas between them."""
+
+    def read(text: str) -> tuple[str, ...]:
+        chosen = tuple(word.strip() for word in text.split(","))
+        if wrong := [word for word in chosen if word not in choices]:
+            raise ValueError(f"{wrong[0]!r} is not one of {', '.join(choices)}")
+        return chosen
+
+    return read
+
+
 def _instance(value: str) -> str:
     check_instance(value)
     return value
@@ -55,7 +70,7 @@ def _namespaces(value: str | tuple[str, ...]) -> tuple[str, ...]:
     if not isinstance(value, str):
         return value
     names = tuple(dict.fromkeys(name.strip() for name in value.split(",")))
-    # Above all an empty list, as from an unset shell variable: it must not come to mean every namespace.
+    # This also refuses an empty list, as from an unset shell variable, which must not mean every namespace.
     for name in names:
         if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", name):
             raise ValueError(f"{name!r} is not the name of a namespace")
@@ -77,13 +92,13 @@ namespaces_option = option(
     metavar="A,B",
     help="Limit the instance to these namespaces.",
 )
-cluster_options = combined(
+kubeconfig_options = combined(
     option(
         "--kubeconfig", metavar="FILE", help="By default KUBECONFIG, ~/.kube/config or the pod's account."
     ),
     option("--context", metavar="NAME", help="The kubeconfig context. By default the current one."),
-    namespaces_option,
 )
+cluster_options = combined(kubeconfig_options, namespaces_option)
 logging_options = combined(
     option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info"),
     option(

@@ -1,4 +1,4 @@
-"""Printing for people and for programs. Whatever came from a cluster or a signal stays inert text."""
+"""Printing for people and for programs. Text from a cluster or a signal cannot control the terminal."""
 
 import json
 import shutil
@@ -11,7 +11,8 @@ import yaml
 from rich.cells import cell_len, set_cell_size
 
 from longwatch.cli.options import option
-from longwatch.text import one_line
+from longwatch.core.text import one_line
+from longwatch.kube import Json
 
 output_option = option("--output", "-o", type=click.Choice(["text", "json"]), default="text")
 
@@ -25,7 +26,7 @@ def say_json(value: Any) -> None:
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:
-    """Columns as kubectl sets them. On a terminal the last one is cut to fit, so that a row is one line."""
+    """Print columns as kubectl does. On a terminal, the last one is cut so that each row fits on one line."""
     cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) + 3 for column in zip(*cells, strict=True)][:-1]
     room = max(shutil.get_terminal_size().columns - sum(widths), 30) if sys.stdout.isatty() else sys.maxsize
@@ -33,7 +34,7 @@ def say_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def yaml_lines(value: Any) -> list[str]:
-    """Plain JSON as YAML, with escapes where it holds something that a terminal would not show."""
+    """Format plain JSON as YAML. Characters that a terminal would hide or obey are escaped."""
     text = yaml.safe_dump(value, sort_keys=False, allow_unicode=True, width=sys.maxsize)
     if not text.replace("\n", "").isprintable():
         text = yaml.safe_dump(value, sort_keys=False, width=sys.maxsize)
@@ -51,5 +52,26 @@ def age(seconds: float) -> str:
     return f"{max(int(seconds), 0)}s"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def _cut(text: str, room: int) -> str:
     return text if cell_len(text) <= room else set_cell_size(text, room - 1) + "…"
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # Kubernetes reads `y` as a boolean and `1e3` as a number, and PyYAML would not quote them.
+        ambiguous = data.lower() in ("y", "n") or data[:1].isdigit()
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style="'" if ambiguous else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def manifest_yaml(documents: list[Json]) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=110)

@@ -2,10 +2,10 @@
 
 from datetime import timedelta
 
-from longwatch.cli.output import indented
-from longwatch.durations import format_duration
+from longwatch.cli.output import counted, indented
+from longwatch.core.durations import format_duration
+from longwatch.core.wire import Cause, decode
 from longwatch.kube import Json
-from longwatch.wire import Cause, decode
 from longwatch.workflows import report
 
 
@@ -19,9 +19,16 @@ def pass_lines(record: Json) -> list[str]:
         f"Pass {record['number']} at {record['started_at']}, took {took}",
         f"  Outcome:   {outcome_line(record['outcome'], record['message'])}",
         f"  Woken by:  {causes_line(record['causes'])}",
+        *_restarts(record),
         f"  Wrote:     {first}",
         *indented(others, 13),
     ]
+
+
+def _restarts(record: Json) -> list[str]:
+    # A worker of release 0.1.0 does not report them.
+    restarts = record.get("restarts")
+    return [f"  Restarted: {counted(restarts, 'time')}: {record['restart_reason']}"] if restarts else []
 
 
 def outcome_line(outcome: str, message: str) -> str:

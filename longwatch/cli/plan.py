@@ -1,6 +1,5 @@
 """`longwatch plan`."""
 
-import asyncio
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -13,19 +12,21 @@ from longwatch.cli.naming import Named
 from longwatch.cli.options import cluster_options
 from longwatch.cli.output import indented, output_option, say, say_json, yaml_lines
 from longwatch.cli.passes import fault_line, outcome_line
-from longwatch.cli.session import timeout_option
+from longwatch.cli.session import run_within, timeout_option
 from longwatch.cli.setting_flags import WithSettings, configured
-from longwatch.connections import ClusterChoice, check_cluster, connect_cluster
-from longwatch.declaration import Controller, check_installed
-from longwatch.dryrun import DryRun, dry_run
-from longwatch.durations import format_duration
-from longwatch.logs import configure_logging
+from longwatch.client.dryrun import DryRun, dry_run
+from longwatch.core.declaration import Controller, check_installed
+from longwatch.core.durations import format_duration
+from longwatch.process.connections import ClusterChoice, check_cluster, connect_cluster
+from longwatch.process.logs import configure_logging
 
 _VERBS = {
     "write": "Would",
     "external": "Would, outside Kubernetes:",
     "call": "Would call",
     "wait": "Would wait",
+    "operation": "Would start",
+    "note": "Note:",
 }
 
 
@@ -61,12 +62,9 @@ def plan(
     Named(controller.name, controller).check_key(key, namespaces or ())
     configure_logging("warning", "auto")
     choice = ClusterChoice(kubeconfig, context, namespaces or ())
-    try:
-        # A `print` in someone's pass must not end up in the JSON.
-        with redirect_stdout(sys.stderr):
-            result = asyncio.run(asyncio.wait_for(_run(controller, key, choice), timeout.total_seconds()))
-    except TimeoutError:
-        raise click.ClickException(f"timed out after {format_duration(timeout)}") from None
+    # A `print` in someone's pass must not end up in the JSON.
+    with redirect_stdout(sys.stderr):
+        result = run_within(timeout, _run(controller, key, choice))
     if output == "json":
         say_json({"controller": controller.name, "key": key} | asdict(result))
     else:

@@ -1,22 +1,32 @@
-"""`longwatch rbac`."""
+"""`longwatch rbac`, which prints the roles that controllers need."""
 
 import re
 from collections.abc import Sequence
 
 import click
-import yaml
 
 from longwatch.cli.choosing import controllers_option, find_controller, find_controllers
 from longwatch.cli.options import instance_option, namespaces_option, option
-from longwatch.declaration import Controller, Right
+from longwatch.cli.output import manifest_yaml
+from longwatch.cli.setting_flags import WithSettings, configured, flag_of
+from longwatch.core.declaration import Controller, Right
+from longwatch.core.rbac import (
+    binding,
+    declared_worker_rights,
+    has_own_namespace,
+    roles,
+    rules,
+    split_cluster_scoped,
+    watcher_rights,
+    worker_rights,
+)
 from longwatch.kube import NAMESPACE, Json
-from longwatch.rbac import binding, roles, rules, split_cluster_scoped, watcher_rights, worker_rights
 
 _RIGHTS = {"watcher": watcher_rights, "worker": worker_rights}
 
 
 def _by_given_name(names: str) -> dict[str, Controller]:
-    """The chart knows a user's controller only as `module:name`."""
+    """The controllers by the names that the chart's values use, which is `module:name` for a user's."""
     paths = {find_controller(name): name for name in map(str.strip, names.split(",")) if ":" in name}
     return {paths.get(controller, controller.name): controller for controller in find_controllers(names)}
 
@@ -27,13 +37,13 @@ def _service_account(value: str) -> tuple[str, str]:
     return match[1], match[2]
 
 
-@click.command()
+@click.command(cls=WithSettings)
 @controllers_option(_by_given_name)
 @option(
     "--process",
     type=click.Choice(["run", *_RIGHTS]),
     default="run",
-    help="The command that gets the rights. run needs those of both others.",
+    help="The command that gets the rights. run needs those of the watcher and the worker.",
 )
 @namespaces_option
 @option(
@@ -43,7 +53,7 @@ def _service_account(value: str) -> tuple[str, str]:
 @click.option(
     "--helm-values",
     is_flag=True,
-    help="Print values for the Helm chart instead, which picks from them itself.",
+    help="Print the rights as values for the Helm chart instead.",
 )
 def rbac(
     controllers: dict[str, Controller],
@@ -55,52 +65,51 @@ def rbac(
 ) -> None:
     """Print the least rights that the controllers need. Reads no cluster.
 
-    The roles are named after the instance. With --namespaces each of those gets a Role, and the ClusterRole
-    covers only cluster-scoped kinds.
+    The roles are named after the instance. With --namespaces, each of those namespaces gets a Role, and the
+    ClusterRole covers only cluster-scoped kinds. A right that holds in one namespace gets a Role there, so
+    pass any setting that names such a namespace, such as --rollout-namespace.
 
     \b
     longwatch rbac --controllers cordon --service-account ops:longwatch | kubectl apply -f -
     """
+    chosen = configured(list(controllers.values()), to_run=False)
     if helm_values:
         declared = {
-            name: {half: _by_scope(rights_of([controller])) for half, rights_of in _RIGHTS.items()}
-            for name, controller in controllers.items()
+            name: {
+                "watcher": _by_scope(one, watcher_rights([one])),
+                "worker": _by_scope(one, declared_worker_rights(one)),
+            }
+            for name, one in zip(controllers, chosen, strict=True)
         }
         click.echo("# Written by `longwatch rbac --helm-values` from the controllers' declarations.")
-        click.echo(_yaml([{"rbac": {"declared": declared}}]), nl=False)
+        click.echo(manifest_yaml([{"rbac": {"declared": declared}}]), nl=False)
         return
-    chosen = list(controllers.values())
     rights = [r for half, rights_of in _RIGHTS.items() if process in (half, "run") for r in rights_of(chosen)]
     objects = roles(instance if process == "run" else f"{instance}-{process}", rights, namespaces or ())
     if service_account:
         objects += [binding(role, *service_account) for role in objects]
-    click.echo(_yaml(objects), nl=False)
+    click.echo(manifest_yaml(objects), nl=False)
 
 
-def _by_scope(rights: Sequence[Right]) -> Json:
-    named, unnamed = split_cluster_scoped(rights)
+def _by_scope(controller: Controller, rights: Sequence[Right]) -> Json:
+    """The rules in groups, from which the chart builds its roles once it knows the namespaces and flags."""
+    on_own_namespaces, cluster_wide = split_cluster_scoped(rights)
+    places = dict.fromkeys((r.namespace, r.namespace_setting) for r in rights if has_own_namespace(r))
     scopes = {
-        "cluster": rules(unnamed),
-        # On Namespace objects: by name for a limited instance, and else on all of them.
-        "ownNamespaces": rules(named),
+        "cluster": rules(cluster_wide),
+        # The rights on Namespace objects: the first for an instance with --namespaces, the second without.
+        "ownNamespaces": rules(on_own_namespaces),
         "allNamespaces": rules(right for right in rights if right.kind == NAMESPACE),
-        "namespaced": rules(right for right in rights if right.kind.namespaced),
+        "namespaced": rules(r for r in rights if r.kind.namespaced and not has_own_namespace(r)),
+        "inOneNamespace": [
+            {
+                "namespace": getattr(controller.settings, setting) if setting else namespace,
+                **({"flag": flag_of(setting).removeprefix("--")} if setting else {}),
+                "rules": rules(
+                    r for r in rights if (r.namespace, r.namespace_setting) == (namespace, setting)
+                ),
+            }
+            for namespace, setting in places
+        ],
     }
     return {scope: found for scope, found in scopes.items() if found}
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        # Kubernetes' parser reads more as a number or a boolean than this one does, such as `y` and `1e3`.
-        ambiguous = data.lower() in ("y", "n") or data[:1].isdigit()
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style="'" if ambiguous else None)
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
-
-
-def _yaml(documents: list[Json]) -> str:
-    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=110)

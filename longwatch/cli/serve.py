@@ -1,11 +1,15 @@
 """`longwatch run`, `watcher` and `worker`."""
 
+import gc
 from datetime import timedelta
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
 
 from longwatch.cli.choosing import controllers_option
+from longwatch.cli.embedded import EmbeddedTemporal
 from longwatch.cli.options import (
     cluster_options,
     combined,
@@ -14,31 +18,44 @@ from longwatch.cli.options import (
     option,
     positive_duration,
 )
+from longwatch.cli.plugins import chosen_plugins, temporal_plugin_option
+from longwatch.cli.service import Service, ServiceOptions
 from longwatch.cli.setting_flags import WithSettings, configured
-from longwatch.connections import ClusterChoice
-from longwatch.declaration import Controller, check_installed
-from longwatch.endpoints import BindAddress, parse_bind_address
-from longwatch.logs import configure_logging
-from longwatch.service import Service, ServiceOptions
-from longwatch.shutdown import run_until_signalled
+from longwatch.core.declaration import Controller, check_installed
+from longwatch.process.connections import ClusterChoice
+from longwatch.process.endpoints import BindAddress, parse_bind_address
+from longwatch.process.logs import configure_logging
+from longwatch.process.shutdown import run_until_signalled
 
-# One set for all three, so that a deployment can pass the same flags to both of its halves.
+# As with Go's flags, both --flag and --flag=false work.
+_switch = partial(option, type=bool, is_flag=False, flag_value=True, metavar="[BOOL]")
+
+# The three commands share their flags, so that the watcher and the worker can be given the same ones.
 _service_options = combined(
     controllers_option(),
     instance_option,
+    temporal_plugin_option,
     cluster_options,
     option(
         "--resync",
         type=positive_duration,
         metavar="DURATION",
         default="10h",
-        help="How often the watcher wakes every key.",
+        help="How often the watcher lists everything again and wakes every key.",
     ),
     option(
         "--max-concurrent-activities",
         type=click.IntRange(min=1),
         default=100,
-        help="Steps that a worker runs at once: this many local activities, and as many ordinary ones.",
+        help="Local activities that a worker runs at once, and as many ordinary ones. Slow steps are exempt.",
+    ),
+    _switch(
+        "--longwatch-search-attributes",
+        help="Set LongwatchController and LongwatchState on workflows, for the Web UI's filters.",
+    ),
+    _switch(
+        "--longwatch-sweep-at-start",
+        help="Wake every key when the watcher starts, and not only those that may have missed a change.",
     ),
     option(
         "--health-probe-bind-address",
@@ -56,8 +73,21 @@ _service_options = combined(
 )
 
 
+def _folder(text: str) -> Path:
+    # An unset shell variable must not mean the current folder.
+    if not text:
+        raise ValueError("it is empty")
+    return Path(text)
+
+
 @click.command(cls=WithSettings)
 @_service_options
+@option(
+    "--embedded-temporal",
+    type=_folder,
+    metavar="DIR",
+    help="Also run a Temporal server with its Web UI, on loopback only, and keep its data in this folder.",
+)
 def run(**flags: Any) -> None:
     """Run the watcher and the worker in one process."""
     _serve(watcher=True, worker=True, **flags)
@@ -88,16 +118,20 @@ def _serve(
     namespaces: tuple[str, ...] | None,
     resync: timedelta,
     max_concurrent_activities: int,
+    longwatch_search_attributes: bool | None,
+    longwatch_sweep_at_start: bool | None,
     health_probe_bind_address: BindAddress | None,
     metrics_bind_address: BindAddress | None,
     log_level: str,
     log_encoding: str,
+    embedded_temporal: Path | None = None,
 ) -> None:
     try:
         for controller in controllers if worker else ():
             check_installed(controller)
     except ValueError as error:
         raise click.ClickException(str(error)) from None
+    search_attributes = bool(longwatch_search_attributes)
     options = ServiceOptions(
         controllers=configured(controllers),
         watcher=watcher,
@@ -108,6 +142,15 @@ def _serve(
         max_concurrent_activities=max_concurrent_activities,
         health_probe_address=health_probe_bind_address,
         metrics_address=metrics_bind_address,
+        temporal_plugins=chosen_plugins(),
+        search_attributes=search_attributes,
+        sweep_at_start=bool(longwatch_sweep_at_start),
+        embedded=EmbeddedTemporal(embedded_temporal, search_attributes) if embedded_temporal else None,
     )
     configure_logging(log_level, log_encoding)
-    run_until_signalled(Service(options).run)
+    # Parsed JSON is many objects with no cycles, which the default settings would scan over and over.
+    # These settings are global, so only Longwatch's own commands change them.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    service = Service(options)
+    run_until_signalled(service.run, service.temporal_answers)

@@ -1,8 +1,9 @@
-"""Controllers' settings as flags."""
+"""Turns the controllers' settings into command-line flags."""
 
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -12,8 +13,8 @@ from pydantic.fields import FieldInfo
 
 from longwatch.cli.choosing import built_in, find_controller
 from longwatch.cli.options import variable_of
-from longwatch.declaration import Controller
-from longwatch.durations import format_duration
+from longwatch.core.declaration import Controller
+from longwatch.core.durations import format_duration
 
 _SETTINGS = "longwatch.settings"
 
@@ -21,7 +22,7 @@ _SETTINGS = "longwatch.settings"
 class WithSettings(click.Command):
     """A command that takes a flag for each setting of the built-ins, and of the user's controllers.
 
-    The callback does not receive these flags: it passes its controllers through `configured`.
+    The command's function does not receive these flags. It calls `configured` to apply them.
     """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -30,16 +31,16 @@ class WithSettings(click.Command):
         flags: dict[str, tuple[FieldInfo, list[str]]] = {}
         for controller in dict.fromkeys([*built_in().values(), *self._users_controllers(ctx, args)]):
             for name, field in type(controller.settings).model_fields.items():
-                if _flag(name) in taken:
+                if flag_of(name) in taken:
                     raise click.ClickException(
-                        f"{controller.name} cannot have a setting {name}: {_flag(name)} is taken"
+                        f"{controller.name} cannot have a setting {name}: {flag_of(name)} is taken"
                     )
                 flags.setdefault(name, (field, []))[1].append(controller.name)
         self.params += [_setting_option(name, field, owners) for name, (field, owners) in flags.items()]
         return super().parse_args(ctx, args)
 
     def _users_controllers(self, ctx: click.Context, args: list[str]) -> list[Controller]:
-        """Their flags must exist before parsing, so look ahead. Mistakes are left to the real parse."""
+        """Find the user's controllers in the raw arguments, because their flags must exist before parsing."""
         if any(isinstance(param, click.Argument) for param in self.params):
             text = self._first_argument(args)
         else:
@@ -53,7 +54,7 @@ class WithSettings(click.Command):
             raise click.UsageError(str(error), ctx) from None
 
     def _first_argument(self, args: list[str]) -> str:
-        """Every flag but a switch takes the next word, unless its value is attached or a flag follows."""
+        """The first word that is neither a flag nor a flag's value."""
         switches = {"--", "-h", "--help"}.union(
             *(p.opts for p in self.params if getattr(p, "is_flag", False))
         )
@@ -69,19 +70,27 @@ def given_settings() -> dict[str, str]:
     return given
 
 
-def configured(controllers: Sequence[Controller]) -> list[Controller]:
-    """The controllers with the settings given to the current `WithSettings` command."""
-    given = given_settings()
+def configured(controllers: Sequence[Controller], *, to_run: bool = True) -> list[Controller]:
+    """The controllers with the settings given to the current `WithSettings` command.
+
+    Unless they are meant `to_run`, a setting that is required but was not given is no error.
+    """
+
+    def configure(controller: Controller) -> Controller:
+        model = type(controller.settings)
+        given = {name: value for name, value in given_settings().items() if name in model.model_fields}
+        if to_run:
+            return controller.configured(**given)
+        earlier = {
+            name: value for name, value in controller.settings if name in controller.settings.model_fields_set
+        }
+        return replace(controller, settings=model(**earlier | given))
+
     try:
-        return [
-            controller.configured(
-                **{k: v for k, v in given.items() if k in type(controller.settings).model_fields}
-            )
-            for controller in controllers
-        ]
+        return [configure(controller) for controller in controllers]
     except ValidationError as error:
         fault = error.errors()[0]
-        hint = f"'{_flag(str(fault['loc'][0]))}'" if fault["loc"] else None
+        hint = f"'{flag_of(str(fault['loc'][0]))}'" if fault["loc"] else None
         raise click.BadParameter(fault["msg"].removeprefix("Value error, "), param_hint=hint) from None
 
 
@@ -97,8 +106,8 @@ def _setting_option(name: str, field: FieldInfo, owners: list[str]) -> click.Opt
     # As with Go's flags, both --flag and --flag=false work.
     switch: dict[str, Any] = {"is_flag": False, "flag_value": "true"} if field.annotation is bool else {}
     return click.Option(
-        [_flag(name)],
-        envvar=variable_of(_flag(name)),
+        [flag_of(name)],
+        envvar=variable_of(flag_of(name)),
         metavar="DURATION" if isinstance(default, timedelta) else "[BOOL]" if switch else "VALUE",
         help=f"{', '.join(owners)}: {field.description or name}{suffix}",
         expose_value=False,
@@ -112,5 +121,5 @@ def _collect(ctx: click.Context, param: click.Parameter, value: object) -> None:
         ctx.meta.setdefault(_SETTINGS, {})[param.name] = value
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")

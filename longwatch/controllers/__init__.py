@@ -4,7 +4,8 @@ from longwatch.controllers.cloudmap import cloudmap
 from longwatch.controllers.clusterprofile import clusterprofile
 from longwatch.controllers.cordon import cordon
 from longwatch.controllers.intent import intent
+from longwatch.controllers.rollout import rollout
 from longwatch.controllers.skyhook import skyhook
 from longwatch.controllers.surge import surge
 
-__all__ = ["cloudmap", "clusterprofile", "cordon", "intent", "skyhook", "surge"]
+__all__ = ["cloudmap", "clusterprofile", "cordon", "intent", "rollout", "skyhook", "surge"]

@@ -1,5 +1,6 @@
-"""An async Kubernetes client on plain JSON, with the helpers that controllers need. No Temporal in here."""
+"""An async Kubernetes client on plain JSON, with the helpers that controllers need."""
 
+from longwatch.kube.backoff import Backoff
 from longwatch.kube.client import Kube
 from longwatch.kube.conditions import find_condition, is_condition_true, set_condition, timestamp
 from longwatch.kube.errors import (
@@ -23,6 +24,8 @@ from longwatch.kube.kinds import (
     DEPLOYMENT,
     EVENT,
     HORIZONTAL_POD_AUTOSCALER,
+    JOB,
+    LEASE,
     NAMESPACE,
     NODE,
     POD,
@@ -33,8 +36,9 @@ from longwatch.kube.kinds import (
     Json,
     Kind,
 )
+from longwatch.kube.markers import Column, Rule
 from longwatch.kube.metadata import annotations_of, by_name, is_terminating, key_of, labels_of
-from longwatch.kube.ownership import add_finalizer, owner_reference, remove_finalizer
+from longwatch.kube.ownership import Finalizer, add_finalizer, owner_reference, remove_finalizer
 from longwatch.kube.resources import Metadata, Model, OwnerReference, Resource, parse
 from longwatch.kube.selectors import InvalidSelector, Selector
 
@@ -43,6 +47,8 @@ __all__ = [
     "DEPLOYMENT",
     "EVENT",
     "HORIZONTAL_POD_AUTOSCALER",
+    "JOB",
+    "LEASE",
     "NAMESPACE",
     "NODE",
     "POD",
@@ -52,8 +58,11 @@ __all__ = [
     "SERVICE",
     "AlreadyExists",
     "ApiError",
+    "Backoff",
+    "Column",
     "ConfigError",
     "Conflict",
+    "Finalizer",
     "Forbidden",
     "Invalid",
     "InvalidName",
@@ -69,6 +78,7 @@ __all__ = [
     "OutOfScope",
     "OwnerReference",
     "Resource",
+    "Rule",
     "Selector",
     "Unauthorized",
     "Unreachable",

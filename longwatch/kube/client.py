@@ -1,33 +1,26 @@
-"""The client: plain JSON in, plain JSON or your own models out."""
+"""The Kubernetes client. It takes plain JSON, and returns plain JSON or your own pydantic models."""
 
-import copy
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Literal, Self
 
-from longwatch.kube import events, reading
-from longwatch.kube.errors import Conflict, Forbidden, NotFound
-from longwatch.kube.kinds import Json, Kind
-from longwatch.kube.reader import Reader
-from longwatch.kube.refusals import REPLACED, from_status
-from longwatch.kube.targets import Target
-from longwatch.kube.writes import Interceptor, Write, guarded, preconditions
+from longwatch.kube import events, evictions
+from longwatch.kube.applied import is_applied
+from longwatch.kube.errors import AlreadyExists, ApiError, Conflict, KubeError, NotFound
+from longwatch.kube.kinds import EVENT, POD, Json, Kind
+from longwatch.kube.writer import Writer
+from longwatch.kube.writes import delete_options, guarded, preconditions
 
 _PATCH_TYPES = {
     "merge": "application/merge-patch+json",
     "strategic": "application/strategic-merge-patch+json",
     "json": "application/json-patch+json",
 }
-_PIN_ATTEMPTS = 8
 
 
-class Kube(Reader):
+class Kube(Writer):
     """A connection to one cluster, safe to share between tasks. Every request has a deadline."""
-
-    _interceptor: Interceptor | None = None
-    _manager = "longwatch"
 
     @classmethod
     async def connect(
@@ -42,7 +35,7 @@ class Kube(Reader):
         With `namespaces`, a request into any other namespace raises OutOfScope.
         """
         # Imported here because workflows import this package for its models, and these are heavy.
-        from longwatch.kube.kubeconfig import load_context
+        from longwatch.kube.auth.kubeconfig import load_context
         from longwatch.kube.transport import Transport
 
         if isinstance(namespaces, str):
@@ -64,14 +57,30 @@ class Kube(Reader):
         target, body = self._addressed("create", kind, body, subresource)
         return await self._write(target, body, {"fieldManager": self._manager})
 
-    async def apply(self, kind: Kind, body: Json, *, subresource: str | None = None) -> Json:
-        """Server-side apply: make `body` the whole of what we own, creating the object if need be.
+    async def replace(self, kind: Kind, body: Json, *, subresource: str | None = None) -> Json:
+        """Replace the whole object with `body`, which is usually one that was read and then edited.
+
+        Raises Conflict if the object has changed since the `resourceVersion` in `body`. Needs `update`.
+        """
+        target, body = self._addressed("update", kind, body, subresource)
+        return await self._write(target, body, {"fieldManager": self._manager})
+
+    async def apply(
+        self, kind: Kind, body: Json, *, subresource: str | None = None, only_if_changed: bool = False
+    ) -> Json:
+        """Server-side apply: make `body` the full set of fields that we own, creating the object if needed.
 
         It takes over fields that another manager owns. In a step, our manager is `longwatch-<controller>`.
+        With `only_if_changed`, it first gets the object, and does not write if we already own exactly
+        these fields with these values.
         """
         target, body = self._addressed("apply", kind, body, subresource)
+        current = await self._current(target) if only_if_changed else None
+        if current and is_applied(kind, body, current, self._manager, subresource):
+            return current
         query = {"fieldManager": self._manager, "force": "true"}
-        return await self._write(target, body, query, "application/apply-patch+yaml")
+        version = current["metadata"].get("resourceVersion") if current else None
+        return await self._write(target, body, query, "application/apply-patch+yaml", unchanged_at=version)
 
     async def patch(
         self,
@@ -85,7 +94,7 @@ class Kube(Reader):
         uid: str | None = None,
         resource_version: str | None = None,
     ) -> Json:
-        """Patch an object, unless its `uid` or `resource_version` differs: that raises Conflict."""
+        """Patch an object. Raises Conflict if `uid` or `resource_version` is given and no longer matches."""
         if type not in _PATCH_TYPES or isinstance(patch, list) != (type == "json"):
             raise ValueError("a patch is a dict with type 'merge' or 'strategic', or a list with type 'json'")
         target = self._target("patch", kind, namespace, name, subresource)
@@ -106,105 +115,80 @@ class Kube(Reader):
         uid: str | None = None,
         resource_version: str | None = None,
         grace_period: int | None = None,
+        foreground: bool = False,
     ) -> bool:
-        """Begin deleting an object, and after it those it owns. False if it was already gone.
+        """Begin deleting an object. Returns False if it was already gone.
 
-        A failed precondition raises Conflict.
+        Kubernetes then deletes the objects that it owns. With `foreground`, the object stays until those are
+        gone. Raises Conflict if `uid` or `resource_version` is given and no longer matches.
         """
-        options: Json = {"apiVersion": "v1", "kind": "DeleteOptions", "propagationPolicy": "Background"}
-        if required := preconditions(uid, resource_version):
-            options["preconditions"] = required
-        if grace_period is not None:
-            options["gracePeriodSeconds"] = grace_period
+        policy = "Foreground" if foreground else "Background"
+        options: Json = {"apiVersion": "v1", "kind": "DeleteOptions", "propagationPolicy": policy}
+        options |= delete_options(uid, resource_version, grace_period)
         try:
             await self._write(self._target("delete", kind, namespace, name), options)
         except NotFound:
             return False
         return True
 
-    async def post_event(self, regarding: Json, reason: str, note: str, *, warning: bool = False) -> None:
-        """Record an Event about an object; repeats count up in one Event. A failure is logged, not raised."""
-        await events.post(self, regarding, reason, note, warning=warning)
+    async def evict(
+        self, name: str, namespace: str, *, uid: str | None = None, grace_period: int | None = None
+    ) -> str | None:
+        """Ask once to evict a pod. Returns None if that was accepted or the pod is gone.
 
-    def _intercepted(
-        self,
-        before: Callable[[Write], None],
-        after: Callable[[Write], None],
-        *,
-        send: bool = True,
-        on_read: Callable[[], None] | None = None,
-    ) -> Self:
-        """A view on this connection that calls `before` each attempt at a write, and `after` a success."""
-        view = copy.copy(self)
-        view._interceptor = Interceptor(before, after, send)
-        view._on_read = on_read or self._on_read
-        return view
-
-    def _unreported(self) -> Self:
-        """A view for a write that is known to change nothing."""
-        hooks = self._interceptor
-        return self._intercepted(hooks.before, lambda _: None, send=hooks.send) if hooks else self
-
-    @property
-    def _sends(self) -> bool:
-        return self._interceptor is None or self._interceptor.send
-
-    def _addressed(self, verb: str, kind: Kind, body: Json, subresource: str | None) -> tuple[Target, Json]:
-        metadata = body.get("metadata") or {}
-        target = self._target(verb, kind, metadata.get("namespace"), metadata.get("name"), subresource)
-        return target, {"apiVersion": kind.api_version, "kind": kind.name, **body}
-
-    async def _patch_pinned(
-        self, target: Target, patch: Json | list[Json], content_type: str, uid: str
-    ) -> Json:
-        """Patch whichever version of the object is current, provided that it has `uid`."""
-        lookup, attempt = replace(target, verb="get", subresource=None), 1
-        while True:
-            content = await self._transport.request(lookup, accept=reading.accept(metadata_only=True))
-            current = reading.decode(lookup, content).get("metadata") or {}
-            if current.get("uid") != uid:
-                raise from_status(target, 409, {"reason": "Conflict", "message": REPLACED})
-            try:
-                pinned = guarded(patch, preconditions(uid, current.get("resourceVersion", "")))
-                return await self._write(target, pinned, {"fieldManager": self._manager}, content_type)
-            except Conflict:
-                if attempt == _PIN_ATTEMPTS:
-                    raise
-                attempt += 1
-
-    async def _as_it_is(self, target: Target) -> Json | None:
-        """What an unsent write would have changed, since a pass may go on to read the write's result."""
-        if target.verb not in ("patch", "apply") or not target.name:
-            return None
-        subresource = None if target.subresource == "status" else target.subresource
+        Otherwise it returns a sentence that says why not yet, and names the PodDisruptionBudget. With `uid`,
+        a new pod of the same name counts as gone. Needs `create` on `pods/eviction`.
+        """
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": name, "namespace": namespace},
+            "deleteOptions": delete_options(uid, None, grace_period),
+        }
         try:
-            return await self.get(target.kind, target.name, target.namespace, subresource=subresource)
-        except Forbidden:
-            return None
-
-    async def _write(
-        self,
-        target: Target,
-        body: Any,
-        query: dict[str, str] | None = None,
-        content_type: str = "application/json",
-    ) -> Json:
-        hooks = self._interceptor
-        name = target.name or (body.get("metadata") or {}).get("generateName", "")
-        write = Write(target.verb, target.kind, target.namespace, name, target.subresource, body)
-        encoded = write.encoded()
-        if hooks and not hooks.send:
-            hooks.before(write)
-            hooks.after(write)
-            return write.imagined(await self._as_it_is(target))
-        before = partial(hooks.before, write) if hooks else None
-        try:
-            content = await self._transport.request(
-                target, query, body=encoded, content_type=content_type, before=before
-            )
+            await self._write(self._target("create", POD, namespace, name, "eviction"), eviction)
         except NotFound:
-            await self._check_subresource(target)
-            raise
-        if hooks:
-            hooks.after(write)
-        return reading.decode(target, content)
+            return None
+        except ApiError as error:
+            if evictions.is_another_pod(error):
+                return None
+            if not evictions.is_temporary(error):
+                raise
+            cause = await evictions.explain(self, error, name, namespace, uid)
+            return cause and f"pod {namespace}/{name} cannot be evicted yet: {cause}"
+        return None
+
+    async def post_event(self, regarding: Json, reason: str, note: str, *, warning: bool = False) -> None:
+        """Record an Event about an object. A failure is logged and not raised.
+
+        A repeat raises the count of the existing Event, which also postpones its expiry.
+        """
+        home = self.namespaces[0] if self.namespaces else "default"
+        event = events.new_event(regarding, reason, note, warning, home)
+        try:
+            try:
+                await self.create(EVENT, event)
+            except AlreadyExists:
+                await self._count_repeat(event)
+        except KubeError as error:
+            import structlog  # Brings in rich, which `import longwatch.kube` should not pay for.
+
+            structlog.get_logger("longwatch.kube").warning(
+                "could not post an Event", reason=reason, error=str(error)
+            )
+
+    async def _count_repeat(self, event: Json) -> None:
+        name, namespace = event["metadata"]["name"], event["metadata"]["namespace"]
+        try:
+            # An empty patch changes nothing and returns the count, without the right to get Events.
+            current = await self._unreported().patch(EVENT, name, namespace, {})
+            series = {
+                "count": (current.get("series") or {}).get("count", 1) + 1,
+                "lastObservedTime": event["eventTime"],
+            }
+            # A conflict means that someone else has just recorded the same thing.
+            with suppress(Conflict):
+                version = current["metadata"]["resourceVersion"]
+                await self.patch(EVENT, name, namespace, {"series": series}, resource_version=version)
+        except NotFound:
+            await self.create(EVENT, event)

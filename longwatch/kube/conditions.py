@@ -59,5 +59,5 @@ def set_condition(
 
 
 def cut(text: str, limit: int) -> str:
-    """At most `limit` bytes of UTF-8, which is how the server counts, and no half character."""
+    """Shorten text to `limit` bytes of UTF-8, as the server counts it, without splitting a character."""
     return text.encode(errors="replace")[:limit].decode(errors="ignore")

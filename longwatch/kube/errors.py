@@ -1,8 +1,10 @@
-"""What can go wrong. Each error reads as one line, and holds no credential and no request body."""
+"""The client's errors. Each one's text is a single line, with no credential and no request body."""
+
+from longwatch.kube.kinds import Kind
 
 
 def condense(text: str, limit: int = 600) -> str:
-    """A server's or a program's message as printable words with single spaces."""
+    """Make a server's or a program's message one printable line of at most `limit` characters."""
     words = " ".join("".join(c if c.isprintable() else " " for c in text[: limit * 4]).split())
     return words if len(words) <= limit else words[: limit - 3] + "..."
 
@@ -15,11 +17,11 @@ class KubeError(Exception):
 
 
 class ConfigError(KubeError):
-    """The kubeconfig is missing or unusable, or its credentials could not be had."""
+    """The kubeconfig is missing or unusable, or its credentials could not be obtained."""
 
 
 class Unreachable(KubeError):
-    """No complete answer came. A write that ends so may or may not have been made."""
+    """No complete answer arrived. If the request was a write, the server may or may not have made it."""
 
 
 class Unreadable(KubeError):
@@ -27,7 +29,7 @@ class Unreadable(KubeError):
 
 
 class InvalidName(KubeError):
-    """A name or namespace is no legal path segment. Nothing was sent."""
+    """A name or namespace cannot be part of a URL path. Nothing was sent."""
 
 
 class OutOfScope(KubeError):
@@ -42,6 +44,7 @@ class ApiError(KubeError):
         self.status = status
         self.reason = reason
         self.message = message
+        self._causes: dict[str, str] = {}  # The messages of `details.causes`, by their reason.
 
 
 class NotFound(ApiError):
@@ -50,6 +53,8 @@ class NotFound(ApiError):
 
 class KindMissing(ApiError):
     """The server does not serve the kind or subresource. This says nothing about the object."""
+
+    kind: Kind | None = None  # The kind that is not served, or None if only a subresource is missing.
 
 
 class Conflict(ApiError):

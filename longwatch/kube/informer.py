@@ -1,17 +1,19 @@
-"""List, then watch, for ever. It keeps no objects, only its place, and it does not log."""
+"""Lists a kind and then watches it. It keeps the last resourceVersion and no objects, and does not log."""
 
 import asyncio
 import random
 import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from longwatch.kube import reading
+from longwatch.kube.backoff import Backoff
 from longwatch.kube.client import Kube
 from longwatch.kube.errors import (
     ApiError,
     Expired,
+    Forbidden,
     KindMissing,
     KubeError,
     OutOfScope,
@@ -25,11 +27,13 @@ from longwatch.kube.targets import Target
 
 FIRST_DELAY, LONGEST_DELAY = 0.2, 30.0
 KIND_POLL = 2.0
-_JITTER = 1.5
 # A watch that the server ends sooner than this, with nothing new, has failed.
 _SHORT_WATCH = 0.9
-# A place at which the stream fails this often is given up for a fresh list.
-_BAD_STREAMS = 3
+# After this many failures in a row, list again. The watch may be stuck on one event, or the server may have
+# been away for long enough to be restored from a snapshot and to pass our resourceVersion again.
+_FAILURES_BEFORE_RELIST = 3
+# A watch that ends within this many seconds of its requested timeout has simply expired.
+_ON_SCHEDULE = 2.0
 _LONGEST_LINE = 64 * 2**20
 _LONGEST_TURN = 0.01
 
@@ -46,7 +50,7 @@ class Listed:
 
 @dataclass(frozen=True, slots=True)
 class ListDone:
-    """What was listed since ListStarted is all there is."""
+    """The list is complete: an object that was not listed since ListStarted does not exist."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +72,7 @@ class Alive:
 
 @dataclass(frozen=True, slots=True)
 class KindAbsent:
-    """The server does not serve the kind. Said once; ListStarted follows when it does."""
+    """The server does not serve the kind. This is sent once, and ListStarted follows when it does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,13 +94,16 @@ def follow(
     fields: str | Mapping[str, str] | None = None,
     metadata_only: bool = False,
     silence: float = 90.0,
+    since: str | None = None,
 ) -> AsyncGenerator[Event]:
-    """Every change to the selected objects, or else a new list. Never ends, and reports errors as events.
+    """Yield a list of the selected objects, then each change, and a new list if changes may have been missed.
 
-    A connection that says nothing for `silence` seconds is replaced. A client that is limited to some
-    namespaces follows a namespaced kind in one of them at a time.
+    It never ends, and reports errors as events. A connection that is silent for `silence` seconds is
+    replaced. A client that is limited to some namespaces must name one for a namespaced kind. A caller
+    that has read the objects passes that resourceVersion as `since`, and gets no first list.
     """
-    return _Informer(kube, kind, namespace, reading.selection(labels, fields), metadata_only, silence).run()
+    query = reading.selection(labels, fields)
+    return _Informer(kube, kind, namespace, query, metadata_only, silence, since).run()
 
 
 @dataclass
@@ -108,8 +115,10 @@ class _Informer:
     metadata_only: bool
     silence: float
     version: str | None = None
-    delay: float = FIRST_DELAY
-    bad_streams: int = 0
+    backoff: Backoff = field(default_factory=lambda: Backoff(FIRST_DELAY, LONGEST_DELAY))
+    failures: int = 0
+    # Whether the last watch ended in a way that a restore of etcd could have caused.
+    cut_off: bool = False
 
     async def run(self) -> AsyncGenerator[Event]:
         absent = False
@@ -119,20 +128,26 @@ class _Informer:
                     async for event in events:
                         absent = False
                         yield event
-                        del event  # Or a whole page stays alive while the next is parsed.
+                        del event  # Otherwise a whole page stays in memory while the next is parsed.
             except KindMissing:
-                self.version, self.delay = None, FIRST_DELAY
+                self.version = None
+                self.backoff.reset()
                 if not absent:
                     yield KindAbsent()
                 absent = True
                 await asyncio.sleep(KIND_POLL * random.uniform(0.5, 1))
             except KubeError as error:
-                if _place_is_lost(error) or self.bad_streams >= _BAD_STREAMS:
+                # A list would only add to the load of a server that is throttling.
+                self.failures += not (isinstance(error, ApiError) and error.status == 429)
+                if _version_is_lost(error) or self.failures >= _FAILURES_BEFORE_RELIST:
                     self.version = None
                 absent = False
                 yield Interrupted(error)
-                await asyncio.sleep(self.delay * random.uniform(1, _JITTER))
-                self.delay = min(self.delay * 2, LONGEST_DELAY / _JITTER)
+                await self.backoff.wait()
+
+    def _note_recovery(self) -> None:
+        self.backoff.reset()
+        self.failures = 0
 
     def _target(self, verb: str) -> Target:
         target = self.kube._target(verb, self.kind, self.namespace)
@@ -156,13 +171,14 @@ class _Informer:
                 version = page.resource_version
                 yield Listed(page.objects)
                 del page
-        # The delay stays as it is: a list that works before each failed watch is no recovery.
-        self.version, self.bad_streams = version, 0
+        # The backoff is not reset, because lists may keep working while every watch fails.
+        self.version, self.failures, self.cut_off = version, 0, False
         yield ListDone()
 
     async def _watch(self) -> AsyncGenerator[Event]:
         target, start = self._target("watch"), self.version or ""
-        # Not every kind gets bookmarks, so the server is asked to end the watch before silence condemns it.
+        was_cut_off, self.cut_off = self.cut_off, True
+        # Not every kind gets bookmarks, so ask the server to end the watch before it counts as silent.
         lifetime = max(1, int(self.silence * random.uniform(0.7, 0.85)))
         query = self.query | {
             "watch": "true",
@@ -177,6 +193,8 @@ class _Informer:
         async with aclosing(chunks):
             await anext(chunks)
             opened = turn = time.monotonic()
+            if was_cut_off:
+                await self._check_server_is_not_behind(start)
             try:
                 yield Alive()
                 async for chunk in chunks:
@@ -186,19 +204,38 @@ class _Informer:
                             await asyncio.sleep(0)
                             turn = time.monotonic()
             except (ApiError, Unreadable):
-                self.bad_streams += 1
+                # The connection itself is intact, so this is still the same server.
+                self.cut_off = False
                 raise
             except Unreachable:
                 if time.monotonic() > opened + min(self.silence, LONGEST_DELAY):
-                    self.delay = FIRST_DELAY
+                    self._note_recovery()
                 raise
         if pending.strip():
             raise Unreachable(f"cannot {target}: the stream ended in the middle of an event")
         lasted = time.monotonic() - opened
         if lasted < _SHORT_WATCH and self.version == start:
             raise Unreachable(f"cannot {target}: the server ended the watch at once")
-        self.delay = FIRST_DELAY
+        self._note_recovery()
+        self.cut_off = abs(lasted - lifetime) > _ON_SCHEDULE
         await asyncio.sleep(FIRST_DELAY - lasted)
+
+    async def _check_server_is_not_behind(self, version: str) -> None:
+        """After a restore of etcd, a watch from a newer resourceVersion gets no error and no events."""
+        target, accept = self._target("list"), reading.accept(True, "PartialObjectMetadataList")
+        try:
+            content = await self.kube._transport.request(target, self.query | {"limit": "1"}, accept=accept)
+        except Forbidden:
+            # Without the right to list, the watch is all that there is.
+            return
+        metadata = reading.decode(target, content).get("metadata")
+        current = str(metadata.get("resourceVersion")) if isinstance(metadata, dict) else ""
+        # An aggregated API server may use resourceVersions that are not numbers.
+        if current.isdecimal() and version.isdecimal() and int(current) < int(version):
+            raise Expired(
+                f"cannot {self._target('watch')} from resourceVersion {version}: "
+                f"the server is back at {current}, as after a restore of etcd"
+            )
 
     def _event(self, target: Target, line: bytes) -> Event:
         event = reading.decode(target, line)
@@ -214,7 +251,8 @@ class _Informer:
         ):
             raise Unreadable(f"cannot {target}: the stream holds something that is not a watch event")
         if version != self.version:
-            self.version, self.delay, self.bad_streams = str(version), FIRST_DELAY, 0
+            self.version = str(version)
+            self._note_recovery()
         if change == "BOOKMARK":
             return Alive()
         return (Deleted if change == "DELETED" else Changed)(reading.typed(self.kind, obj))
@@ -232,8 +270,8 @@ def _complete_lines(target: Target, pending: bytearray, chunk: bytes) -> list[by
     return [line for line in lines if line and not line.isspace()]
 
 
-def _place_is_lost(error: KubeError) -> bool:
-    # "Too large" is a server that is behind us, as after etcd was restored from a backup.
+def _version_is_lost(error: KubeError) -> bool:
+    # "Too large" means that the server is behind our resourceVersion, as after a restore of etcd.
     return isinstance(error, Expired) or (
         isinstance(error, ApiError) and "Too large resource version" in error.message
     )

@@ -1,4 +1,4 @@
-"""What the client must know of a kind to address it, so that it never needs discovery."""
+"""Kinds of objects. A `Kind` holds all that is needed to build a URL, so the client needs no discovery."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +34,8 @@ SECRET = Kind("v1", "Secret", "secrets")
 SERVICE = Kind("v1", "Service", "services")
 DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 REPLICA_SET = Kind("apps/v1", "ReplicaSet", "replicasets")
+JOB = Kind("batch/v1", "Job", "jobs")
+LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
 POD_DISRUPTION_BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
 HORIZONTAL_POD_AUTOSCALER = Kind("autoscaling/v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers")
 EVENT = Kind("events.k8s.io/v1", "Event", "events")

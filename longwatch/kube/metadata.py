@@ -1,4 +1,4 @@
-"""The metadata of objects as plain JSON. The server leaves an empty map out, and these read it as empty."""
+"""Reads the metadata of plain JSON objects. A map that the server left out is returned as empty."""
 
 from collections.abc import Iterable, Mapping
 

@@ -1,30 +1,48 @@
-"""The half of the client that reads, and the scope that bounds both halves."""
+"""The client's reads, and the check that keeps all requests within the client's namespaces."""
 
 import builtins
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, overload
 
 from longwatch.kube import reading
-from longwatch.kube.errors import Expired, Forbidden, InvalidName, NotFound, OutOfScope
-from longwatch.kube.kinds import NAMESPACE, Json, Kind
+from longwatch.kube.errors import Expired, Forbidden, Invalid, InvalidName, NotFound, OutOfScope
+from longwatch.kube.kinds import NAMESPACE, POD, Json, Kind
 from longwatch.kube.refusals import from_status
 from longwatch.kube.resources import M, Resource, parse
 from longwatch.kube.selectors import Selector
-from longwatch.kube.targets import Target
+from longwatch.kube.targets import Target, VersionTarget
 
 if TYPE_CHECKING:
     from longwatch.kube.transport import Transport
 
 _LIST_ATTEMPTS = 3
+_LONGEST_LOG = 256 * 1024
+
+
+@dataclass(frozen=True)
+class Read:
+    """The objects that one request asked about, described so that a watch can follow them."""
+
+    kind: Kind
+    namespace: str | None
+    labels: str | None = None
+    fields: str | None = None
+    # The resourceVersion of the answer, if it had one. A watch from there misses no later change.
+    version: str | None = field(default=None, compare=False)
+
+    @classmethod
+    def of_object(cls, kind: Kind, name: str, namespace: str | None) -> "Read":
+        fields = reading.selection(None, {"metadata.name": name})["fieldSelector"]
+        return cls(kind, namespace, fields=fields)
 
 
 class Reader:
     def __init__(self, transport: "Transport", namespaces: Sequence[str]) -> None:
         self._transport = transport
         self._cluster: dict[str, str] = {}  # Shared with every view of this client.
-        self._on_read: Callable[[], None] = lambda: None
+        self._on_read: Callable[[Read], None] = lambda _: None
         self.server = transport.server
         self.namespaces = tuple(dict.fromkeys(namespaces))
 
@@ -62,14 +80,15 @@ class Reader:
     ) -> Json | M | None:
         """The object as it is now. None means that it is absent, never that it could not be read."""
         target = self._target("get", kind, namespace, name, subresource)
+        read = Read.of_object(kind, name, target.namespace)
         try:
             content = await self._transport.request(target, accept=reading.accept(metadata_only))
         except NotFound:
             await self._check_subresource(target)
-            self._on_read()
+            self._on_read(read)
             return None
-        self._on_read()
         obj = reading.decode(target, content)
+        self._on_read(replace(read, version=reading.version_of(obj)))
         if subresource is None:
             reading.typed(kind, obj)
         return obj if model is None else parse(model, obj)
@@ -111,8 +130,9 @@ class Reader:
     ) -> builtins.list[Any]:
         """All selected objects as of one moment, in `namespace` or else in every namespace in scope.
 
-        `labels` and `fields` as strings are selector syntax. Text from users belongs in a Selector or in a
-        mapping of name to value, where it stays text. `cached` is quicker, and may be behind.
+        A string in `labels` or `fields` is selector syntax. Pass text from users in a Selector or in a
+        mapping of name to value, which is escaped. `cached` reads the API server's cache, which is quicker
+        and may be out of date.
         """
         query = reading.selection(labels, fields)
         if self.namespaces and kind == NAMESPACE:
@@ -125,13 +145,52 @@ class Reader:
             )
         return found
 
+    async def logs(
+        self,
+        name: str,
+        namespace: str,
+        *,
+        container: str | None = None,
+        tail_lines: int = 100,
+        previous: bool = False,
+    ) -> str:
+        """The last lines of a container's log, or fewer lines if they would exceed 256 KiB.
+
+        `previous` reads the container's run before its last restart. A container that has not started has
+        an empty log, and a pod that is gone raises NotFound. Needs `get` on `pods/log`.
+        """
+        if tail_lines < 1:
+            raise ValueError(f"tail_lines must be at least 1, not {tail_lines}")
+        target = self._target("get", POD, namespace, name, "log")
+        query = {"limitBytes": str(_LONGEST_LOG + 1), "previous": str(previous).lower()}
+        if container:
+            query["container"] = container
+        while True:
+            try:
+                content = await self._transport.request(
+                    target, query | {"tailLines": str(tail_lines)}, accept="application/json, */*"
+                )
+            except Invalid as error:
+                if "is waiting to start" in error.message:
+                    return ""
+                raise
+            if len(content) <= _LONGEST_LOG or tail_lines == 1:
+                return content[:_LONGEST_LOG].decode(errors="replace")
+            # The kubelet cuts off the end, which is the part that says why a container failed.
+            tail_lines = max(min(content.count(b"\n"), tail_lines // 2), 1)
+
     async def cluster_uid(self) -> str:
-        """The cluster's identity: the uid of `kube-system`. Read once, whatever the scope."""
+        """The uid of `kube-system`, which identifies the cluster. It is read once, even if out of scope."""
         if not self._cluster:
             target = Target("get", NAMESPACE, name="kube-system")
             content = await self._transport.request(target)
             self._cluster["uid"] = parse(Resource, reading.decode(target, content)).metadata.uid
         return self._cluster["uid"]
+
+    async def _server_version(self) -> str:
+        """The version as the API server reports it, such as `v1.33.4-eks-1234`."""
+        target = VersionTarget()
+        return str(reading.decode(target, await self._transport.request(target)).get("gitVersion", ""))
 
     async def _snapshot(
         self, target: Target, query: dict[str, str], model: type[M] | None, metadata_only: bool, cached: bool
@@ -148,7 +207,8 @@ class Reader:
                         found += (
                             page.objects if model is None else [parse(model, obj) for obj in page.objects]
                         )
-                self._on_read()
+                selectors = query.get("labelSelector"), query.get("fieldSelector")
+                self._on_read(Read(target.kind, target.namespace, *selectors, page.resource_version or None))
                 return found
             except Expired:
                 if attempt == _LIST_ATTEMPTS:
@@ -161,7 +221,7 @@ class Reader:
         found: builtins.list[Any] = []
         for name in self.namespaces:
             if query:
-                # Only the server evaluates selectors. To RBAC, this list is about one name.
+                # The server must evaluate the selectors. RBAC allows a list that is limited to one name.
                 fields = ",".join(filter(None, (f"metadata.name={name}", query.get("fieldSelector"))))
                 narrowed = query | {"fieldSelector": fields}
                 found += await self._snapshot(
@@ -172,7 +232,7 @@ class Reader:
         return found
 
     async def _check_subresource(self, target: Target) -> None:
-        """Raise KindMissing if a NotFound was about the subresource: a CRD words both cases alike."""
+        """Raise KindMissing if the object exists. For a CRD, a missing subresource gives the same 404."""
         if target.subresource is None or "." not in target.kind.group:
             return
         try:

@@ -1,7 +1,6 @@
-"""Reading collections page by page, for the client and the informer alike."""
+"""Reads collections page by page, for both the client and the informer."""
 
 import asyncio
-import gc
 import re
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 FIRST_PAGE = 200
 # Every page costs the server a scan of what remains, and costs us about 15 times its size in memory.
 # So pages grow only for a list that would otherwise take more than _PAGES of them.
-_PAGE_BYTES, _LARGEST_PAGE_BYTES = 768 * 1024, 4 * 2**20
+_PAGE_BYTES, _LARGEST_PAGE_BYTES = 768 * 1024, 2 * 2**20
 _PAGES = 128
 _COUNT_AFTER_PAGES = 8
 _LARGEST_PAGE = 10_000
@@ -56,19 +55,16 @@ def accept(metadata_only: bool, shape: str = "PartialObjectMetadata") -> str:
 
 
 def decode(target: Target, content: bytes) -> Json:
-    # Parsing makes no cycles, yet the collections that its allocations set off would double its cost.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        decoded = _parse(content) or _parse(_without_depths(content))
-    finally:
-        if collecting:
-            gc.enable()
+    decoded = _parse(content) or _parse(_without_depths(content))
     if not isinstance(decoded, dict):
         raise Unreadable(
             f"cannot {target}: the answer is not a JSON object; check that the URL is an API server's"
         )
     return decoded
+
+
+def version_of(answer: Json) -> str | None:
+    return (answer.get("metadata") or {}).get("resourceVersion")
 
 
 def _parse(content: bytes) -> object:
@@ -79,7 +75,7 @@ def _parse(content: bytes) -> object:
 
 
 def _without_depths(content: bytes) -> bytes:
-    """Put null for what is nested too deeply to parse, or one such object would hide its whole kind."""
+    """Replace values nested too deeply to parse with null, so that one object cannot break a whole list."""
     kept, depth, start = [], 0, 0
     for token in _STRING_OR_BRACKET.finditer(content):
         if token[0] in b"[{" and (depth := depth + 1) == _DEEPEST:
@@ -90,7 +86,7 @@ def _without_depths(content: bytes) -> bytes:
 
 
 def typed(kind: Kind, obj: Json) -> Json:
-    """Name the kind, which the server leaves out of list items and replaces in metadata-only answers."""
+    """Set apiVersion and kind, which the server omits in list items and replaces in metadata-only answers."""
     obj["apiVersion"], obj["kind"] = kind.api_version, kind.name
     return obj
 
@@ -104,7 +100,7 @@ async def pages(
     cached: bool = False,
     timeout: float = _TIMEOUT,
 ) -> AsyncGenerator[Page]:
-    """One snapshot of a collection; the server works on the next page while the caller has this one."""
+    """Yield the pages of one consistent list. The next page is fetched while the caller handles this one."""
 
     async def fetch(position: dict[str, str]) -> bytes:
         media = accept(metadata_only, "PartialObjectMetadataList")
@@ -157,5 +153,5 @@ def _page(target: Target, content: bytes) -> tuple[Page, str | None]:
             "continue"
         )
     except (KeyError, TypeError, AttributeError):
-        # Taking it for an empty list would make every object look deleted.
+        # Treating it as an empty list would make every object look deleted.
         raise Unreadable(f"cannot {target}: the answer is not a list of objects") from None

@@ -20,7 +20,7 @@ _BY_CODE: dict[int, type[errors.ApiError]] = {
 }
 # A patch that does not decode comes back with the whole patched object quoted.
 _ECHO = re.compile(r'(Invalid value: )"(?:\{|map\[)(?:[^"\\]|\\.)*"')
-# The server's own sentences about a Secret. Any other, such as a webhook's, may quote its data.
+# Messages that are known to quote none of a Secret's data. Any other, such as a webhook's, might.
 _SAFE_ABOUT_SECRETS = re.compile(
     r'(secrets|namespaces) "[^"]*" (not found|already exists'
     r"|is forbidden: (User .* cannot \w+ resource|exceeded quota|unable to create new content).*)"
@@ -39,7 +39,7 @@ def refusal(target: Target, code: int, body: bytes) -> errors.ApiError:
     text = body[:200].decode(errors="replace").strip()
     if code == 404 and text == "404 page not found":
         return from_status(target, code, {"reason": "NotFound", "message": text})
-    # Someone else's 404 proves neither the object nor its kind absent.
+    # A 404 from a proxy does not show that the object or its kind is absent, so it is a plain ApiError.
     return _error(_BY_CODE.get(code, errors.ApiError), target, code, "", _message(target, text, []))
 
 
@@ -56,12 +56,14 @@ def from_status(target: Target, code: int, status: Json) -> errors.ApiError:
         error = errors.AlreadyExists
     elif code == 422 and target.verb != "create" and any(c.get("field") == "metadata.uid" for c in causes):
         error, message = errors.Conflict, REPLACED
-    return _error(error, target, code, reason, message)
+    refused = _error(error, target, code, reason, message)
+    if target.subresource == "eviction":
+        refused._causes = {str(c.get("reason")): errors.condense(str(c.get("message"))) for c in causes}
+    return refused
 
 
 def _message(target: Target, message: str, causes: list[Json]) -> str:
-    sends_secret = target.resource == "secrets" and target.verb in ("create", "patch", "apply")
-    if sends_secret and not _SAFE_ABOUT_SECRETS.fullmatch(message):
+    if target.sends_secret and not _SAFE_ABOUT_SECRETS.fullmatch(message):
         fields = "".join(f"{cause.get('field')}: {cause.get('reason')}; " for cause in causes)
         message = f"{fields}the server's message is withheld, as it may quote the Secret"
     return errors.condense(_ECHO.sub(r"\1...", message))
@@ -83,4 +85,7 @@ def _error(
     elif error is errors.Forbidden and re.search(r"cannot \w+ resource", message):
         verb = "patch" if target.verb == "apply" else target.verb
         text += f"; grant {verb} on {target.resource} in a Role or ClusterRole"
-    return error(text, code, reason, message)
+    refused = error(text, code, reason, message)
+    if isinstance(refused, errors.KindMissing) and target.subresource is None:
+        refused.kind = target.kind
+    return refused

@@ -1,4 +1,4 @@
-"""Label selectors by Kubernetes' rules, and the escaping of field selectors."""
+"""Parses and matches label selectors as Kubernetes does, and escapes field selectors."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -28,7 +28,7 @@ class _Term(NamedTuple):
             return self.key if self.wanted else f"!{self.key}"
         if len(self.values) == 1:
             return f"{self.key}{'=' if self.wanted else '!='}{min(self.values)}"
-        # The server's parser loses its way at some placings of an empty value, but not at the end.
+        # The server's parser misreads an empty value in some positions, but not in the last one.
         values = ",".join(sorted(self.values, key=lambda value: (not value, value)))
         return f"{self.key} {'in' if self.wanted else 'notin'} ({values})"
 
@@ -43,7 +43,7 @@ class Selector:
     def parse(cls, value: Json | None) -> "Selector":
         """Read a LabelSelector object: None matches nothing and `{}` everything. Raises InvalidSelector."""
         if value is None:
-            # The query language has no word for "nothing", but it can contradict itself.
+            # Selector syntax cannot say "nothing", so require a label to be both present and absent.
             return cls((_Term("nothing", True, frozenset()), _Term("nothing", False, frozenset())))
         return cls(tuple(sorted(set(_terms(value)), key=str)))
 

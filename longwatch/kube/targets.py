@@ -1,4 +1,4 @@
-"""What a request is about, and the one place where names become a URL."""
+"""The verb and object of a request. This is the only place where names are put into a URL."""
 
 import re
 from dataclasses import dataclass
@@ -27,8 +27,13 @@ class Target:
         group = self.kind.group
         return _joined("/", _joined(".", self.kind.plural, group), self.subresource)
 
+    @property
+    def sends_secret(self) -> bool:
+        """Whether the request carries a Secret's data, which the server's answer could quote."""
+        return self.resource == "secrets" and self.verb in ("create", "update", "patch", "apply")
+
     def path(self) -> str:
-        """The escaped path. Raises InvalidName rather than address anything but this target."""
+        """The escaped URL path. Raises InvalidName for a name that would address something else."""
         path = _root(self.kind.api_version)
         if self.namespace is not None:
             path += "/namespaces/" + _segment(self.namespace, "namespace")
@@ -45,6 +50,16 @@ class Target:
             else self.namespace and f"in {self.namespace}"
         )
         return _joined(" ", self.verb, self.resource, where)
+
+
+class VersionTarget(Target):
+    """The request for `/version`, which is not about an object."""
+
+    def __init__(self) -> None:
+        super().__init__("get", Kind("v1", "Version", "version", namespaced=False))
+
+    def path(self) -> str:
+        return "/version"
 
 
 def _joined(separator: str, *parts: str | None) -> str:

@@ -1,46 +1,40 @@
-"""HTTP to the API server: connections, deadlines, and the retries that are always safe.
-
-Requests go straight to aiohttp. kubernetes.aio's request path encodes bodies with `json`, takes two thread
-hops a request to look for proxies, and cannot change a client certificate.
-"""
+"""HTTP requests to the API server, with deadlines and with the retries that are always safe."""
 
 import asyncio
 import contextlib
-import os
+import copy
 import random
-import ssl
+import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import metadata
 from urllib.parse import quote, urlencode
 
 import aiohttp
-from prometheus_client import Counter
 from yarl import URL
 
-from longwatch.kube.credentials import Credential, Credentials
-from longwatch.kube.endpoint import Endpoint, impersonation
-from longwatch.kube.errors import ConfigError, KubeError, Unreachable
-from longwatch.kube.kubeconfig import Context
+from longwatch.kube import request_log
+from longwatch.kube.auth.credentials import Credential, Credentials
+from longwatch.kube.auth.endpoint import Endpoint, impersonation
+from longwatch.kube.auth.kubeconfig import Context
+from longwatch.kube.backoff import Backoff
+from longwatch.kube.errors import Unreachable
 from longwatch.kube.refusals import refusal
+from longwatch.kube.sessions import CONNECTION_ERRORS, connection_error, new_session, was_dropped
+from longwatch.kube.shared_reads import SharedReads
+from longwatch.kube.slots import Caller, Slots
 from longwatch.kube.targets import Target
 
 CONNECTIONS = 64
-CONNECT_TIMEOUT = 10.0
 TIMEOUT = 30.0
-# The most that one request waits in all on Retry-After, and how often it tries.
+# When the server asks for a retry: the most seconds that one request waits in total, and the most attempts.
 PATIENCE = 20.0
 ATTEMPTS = 8
 
-_METHODS = {"create": "POST", "patch": "PATCH", "apply": "PATCH", "delete": "DELETE"}
-_BROKEN = (aiohttp.ClientError, OSError)
-_DROPPED = (
-    aiohttp.ServerDisconnectedError,
-    aiohttp.ClientPayloadError,
-    aiohttp.ClientOSError,
-    ConnectionError,
-)
-_REQUESTS = Counter("longwatch_kube_requests", "Requests to the API server.", ["verb", "resource", "code"])
+_METHODS = {"create": "POST", "update": "PUT", "patch": "PATCH", "apply": "PATCH", "delete": "DELETE"}
+
+_Answer = tuple[aiohttp.ClientResponse, bytes]
 
 
 @dataclass(slots=True)
@@ -52,6 +46,8 @@ class _Call:
     body: bytes | None = field(default=None, repr=False)
     content_type: str = "application/json"
     attempts: int = 0
+    sent_at: float = 0.0
+    backoff: Backoff = field(default_factory=lambda: Backoff(first=1, longest=4))
     waited: float = 0.0
     reauthenticated: bool = False
 
@@ -61,16 +57,24 @@ class Transport:
         self._endpoint = endpoint = Endpoint(context)
         self.server = endpoint.server
         self._credentials = Credentials(context, endpoint)
-        self._tls: tuple[bytes | None, ssl.SSLContext] = (None, endpoint.tls(None))
         self._headers = [
             ("User-Agent", _user_agent()),
             ("Accept-Encoding", "gzip" if endpoint.compress else "identity"),
             *impersonation(context),
         ]
-        # Requests queue here and not in the pool, so that waiting counts against no deadline.
-        self._slots = asyncio.Semaphore(CONNECTIONS)
-        self._pooled = _session(force_close=False)
-        self._single_use = _session(force_close=True)
+        # Requests queue here and not in the pool, so that the wait does not count against their deadline.
+        self._slots = Slots(CONNECTIONS)
+        self._caller = Caller()
+        self._reads = SharedReads[_Answer]()
+        self._pooled = new_session(endpoint, force_close=False)
+        self._single_use = new_session(endpoint, force_close=True)
+        self._warnings = request_log.Warnings()
+
+    def on_behalf_of(self, caller: Caller) -> "Transport":
+        """A view on the same connections, whose requests count against the caller's share of the slots."""
+        view = copy.copy(self)
+        view._caller = caller
+        return view
 
     async def close(self) -> None:
         await self._credentials.close()
@@ -92,24 +96,24 @@ class Transport:
         call = _Call(target, self._url(target, query), accept, timeout or TIMEOUT, body, content_type)
         session = self._pooled
         while True:
-            async with self._slots:
+            async with self._slots.take(self._caller):
                 credential = await self._credentials.get()
                 if before:
                     before()
+                exchange = partial(self._exchange, session, call, credential)
                 try:
-                    async with (
-                        asyncio.timeout(call.timeout),
-                        await self._send(session, call, credential) as answer,
-                    ):
-                        content = await answer.read()
-                except _BROKEN as error:
-                    _count(target, "error")
-                    if target.verb in _METHODS or session is self._single_use or not _was_dropped(error):
-                        raise self._unreachable(call, error) from None
+                    # Reads are shared inside the slot, so that none waits for another caller's slot.
+                    answer, content = await (
+                        exchange()
+                        if target.verb in _METHODS
+                        else self._reads.read((call.url, accept, credential), exchange)
+                    )
+                except CONNECTION_ERRORS as error:
+                    if target.verb in _METHODS or session is self._single_use or not was_dropped(error):
+                        raise connection_error(self._endpoint, target, error, call.timeout) from None
                     # Whatever closed this connection may have closed the rest of the pool too.
                     session = self._single_use
                     continue
-            _count(target, answer.status)
             if 200 <= answer.status < 300:
                 return content
             await self._recover(call, credential, answer, content)
@@ -117,7 +121,10 @@ class Transport:
     async def stream(
         self, target: Target, query: dict[str, str], *, accept: str, silence: float
     ) -> AsyncGenerator[bytes]:
-        """An empty chunk once the server has accepted, then the body as it comes. Takes no slot."""
+        """Yield an empty chunk once the server has accepted the request, and then the body as it arrives.
+
+        It takes no slot, and raises Unreachable after `silence` seconds without data.
+        """
         call = _Call(target, self._url(target, query), accept, silence)
         while True:
             credential = await self._credentials.get()
@@ -125,17 +132,17 @@ class Transport:
             try:
                 async with asyncio.timeout(silence):
                     answer = await self._send(self._single_use, call, credential)
-                    _count(target, answer.status)
+                    self._record(call, answer)
                     chunk = b"" if answer.status == 200 else await answer.read()
                 while answer.status == 200:
                     yield chunk
                     async with asyncio.timeout(silence):
                         if not (chunk := await answer.content.readany()):
                             return
-            except _BROKEN as error:
+            except CONNECTION_ERRORS as error:
                 if answer is None:
-                    _count(target, "error")
-                raise self._unreachable(call, error) from None
+                    self._record(call, None)
+                raise connection_error(self._endpoint, target, error, call.timeout) from None
             finally:
                 if answer is not None:
                     answer.close()
@@ -145,14 +152,22 @@ class Transport:
         search = "?" + urlencode(query, quote_via=quote, errors="replace") if query else ""
         return URL(self.server + target.path() + search, encoded=True)
 
+    async def _exchange(self, session: aiohttp.ClientSession, call: _Call, credential: Credential) -> _Answer:
+        try:
+            async with asyncio.timeout(call.timeout), await self._send(session, call, credential) as answer:
+                content = await answer.read()
+        except CONNECTION_ERRORS:
+            self._record(call, None)
+            raise
+        self._record(call, answer)
+        return answer, content
+
     async def _send(
         self, session: aiohttp.ClientSession, call: _Call, credential: Credential
     ) -> aiohttp.ClientResponse:
+        call.sent_at = time.monotonic()
         if session.closed:
             raise Unreachable(f"cannot {call.target}: the client is closed")
-        if credential.certificate != self._tls[0]:
-            # The pool is keyed by context, so connections with the old certificate are not used again.
-            self._tls = (credential.certificate, self._endpoint.tls(credential.certificate))
         headers = [*self._headers, ("Accept", call.accept)]
         if credential.authorization:
             headers.append(("Authorization", credential.authorization))
@@ -163,89 +178,47 @@ class Transport:
             call.url,
             data=call.body,
             headers=headers,
-            ssl=self._tls[1],
+            ssl=self._endpoint.tls(credential.certificate),
             server_hostname=self._endpoint.server_name,
-            proxy=self._endpoint.proxy,
+            proxy=self._endpoint.http_proxy,
             allow_redirects=False,
         )
 
     async def _recover(
         self, call: _Call, used: Credential, answer: aiohttp.ClientResponse, content: bytes
     ) -> None:
-        """Return when the call is worth another attempt, and raise the server's refusal otherwise."""
+        """Wait and return if the call should be tried again. Otherwise raise the server's refusal."""
         call.attempts += 1
         if answer.status == 401 and not call.reauthenticated:
             call.reauthenticated = True
             if await self._credentials.replace(used):
                 return
-        delay = _retry_after(call, answer)
+        error = refusal(call.target, answer.status, content)
+        # A budget's refusal can carry Retry-After too, but it is an answer and not a sign of overload.
+        delay = None if "DisruptionBudget" in error._causes else _retry_after(call, answer)
         if delay is None or call.attempts >= ATTEMPTS or call.waited + delay > PATIENCE:
-            raise refusal(call.target, answer.status, content)
+            raise error
         call.waited += delay
         await asyncio.sleep(delay * random.uniform(1, 1.2))
 
-    def _unreachable(self, call: _Call, error: BaseException) -> KubeError:
-        place = f"the API server at {self.server}"
-        if proxy := self._endpoint.proxy:
-            place += f" (through the proxy {proxy.host}:{proxy.port})"
-        if isinstance(error, aiohttp.ClientConnectorCertificateError):
-            cause = getattr(error.certificate_error, "verify_message", "not trusted")
-            return ConfigError(
-                f"cannot {call.target}: the certificate of {place} is refused ({cause}); "
-                f"check the certificate-authority and tls-server-name of {self._endpoint.origin}"
-            )
-        return Unreachable(f"cannot {call.target}: {place} {_fault(error, call.timeout)}")
-
-
-def _session(*, force_close: bool) -> aiohttp.ClientSession:
-    session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, force_close=force_close),
-        timeout=aiohttp.ClientTimeout(total=None, connect=CONNECT_TIMEOUT),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        read_bufsize=2**18,
-    )
-    # Otherwise aiohttp repeats a DELETE whose answer was lost, without a word to `before`.
-    session._retry_connection = False
-    return session
-
-
-def _was_dropped(error: BaseException) -> bool:
-    return isinstance(error, _DROPPED) and not isinstance(error, aiohttp.ClientConnectorError)
-
-
-def _fault(error: BaseException, timeout: float) -> str:
-    # aiohttp's own messages can quote headers, bodies and a proxy's password.
-    if isinstance(error, aiohttp.ConnectionTimeoutError):
-        return f"accepted no connection in {CONNECT_TIMEOUT:g} s"
-    if isinstance(error, TimeoutError):
-        return f"did not answer in {timeout:g} s"
-    if isinstance(error, aiohttp.ClientHttpProxyError):
-        return f"cannot be reached: the proxy answered HTTP {error.status}"
-    if isinstance(error, aiohttp.ClientConnectorError):
-        cause = error.os_error
-        plain = not isinstance(cause, ssl.SSLError) and (cause.errno or 0) > 0
-        reason = os.strerror(cause.errno or 0) if plain else cause.strerror
-        return f"cannot be reached: {reason or type(cause).__name__}"
-    return (
-        "dropped the connection" if _was_dropped(error) else f"sent no valid answer ({type(error).__name__})"
-    )
+    def _record(self, call: _Call, answer: aiohttp.ClientResponse | None) -> None:
+        seconds = time.monotonic() - call.sent_at
+        request_log.record(call.target, call.url, answer.status if answer else "error", seconds)
+        if answer:
+            self._warnings.log(call.target, answer.headers.getall("Warning", ()))
 
 
 def _retry_after(call: _Call, answer: aiohttp.ClientResponse) -> float | None:
     reading = call.target.verb not in _METHODS
     header = answer.headers.get("Retry-After")
     if header is None:
-        # For a write this is a verdict, as when a disruption budget refuses an eviction.
-        return 1.0 if answer.status == 429 and reading else None
+        # For a write, such a 429 is a refusal, as when an admission webhook delays an eviction.
+        return call.backoff.next() if answer.status == 429 and reading else None
     if answer.status == 429 or (answer.status >= 500 and reading):
         with contextlib.suppress(ValueError):
             return max(int(header[:9]), 0.1)
-        return 1.0
+        return call.backoff.next()
     return None
-
-
-def _count(target: Target, code: int | str) -> None:
-    _REQUESTS.labels(target.verb, target.resource, code).inc()
 
 
 def _user_agent() -> str:

@@ -1,4 +1,4 @@
-"""Writes as the engine sees them, and the preconditions that they carry."""
+"""Describes a write for the engine, and builds the preconditions that a write carries."""
 
 import re
 from collections.abc import Callable
@@ -29,11 +29,11 @@ class Write:
         content = orjson.dumps(self.body, option=orjson.OPT_UTC_Z)
         if self.verb != "apply":
             return content
-        # The server reads an apply as YAML, which refuses or folds some characters that JSON leaves bare.
+        # The server reads an apply as YAML, which rejects or alters some characters unless escaped.
         return _NOT_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", content.decode()).encode()
 
     def imagined(self, current: Json | None) -> Json:
-        """Stands in for the server's answer when the write is not sent. Any patch counts as a merge patch."""
+        """Estimate the server's answer for a dry run. Every patch is treated as a merge patch."""
         metadata = {"name": self.name, "uid": "dry-run", "resourceVersion": "0", "generation": 1}
         if self.namespace:
             metadata["namespace"] = self.namespace
@@ -70,11 +70,20 @@ def preconditions(uid: str | None, resource_version: str | None) -> Json:
     return {key: value for key, value in (("uid", uid), ("resourceVersion", resource_version)) if value}
 
 
+def delete_options(uid: str | None, resource_version: str | None, grace_period: int | None) -> Json:
+    options: Json = {}
+    if required := preconditions(uid, resource_version):
+        options["preconditions"] = required
+    if grace_period is not None:
+        options["gracePeriodSeconds"] = grace_period
+    return options
+
+
 def guarded(patch: Json | list[Json], required: Json) -> Json | list[Json]:
     """The patch with its preconditions inside, which is the only place where the server takes them."""
     if not required:
         return patch
     if isinstance(patch, list):
-        # A failed `test` operation looks like any other bad patch; setting the field gets a precise refusal.
+        # A failed `test` operation looks like any other bad patch. Setting the field gives a clear conflict.
         return [*patch, *({"op": "add", "path": f"/metadata/{k}", "value": v} for k, v in required.items())]
     return {**patch, "metadata": {**(patch.get("metadata") or {}), **required}}

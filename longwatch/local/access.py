@@ -1,9 +1,11 @@
-"""Credentials for the stack, and an environment that leads to the stack and to nothing of the user's."""
+"""Credentials for the stack, and an environment that points at it instead of the user's own servers."""
 
 import os
 import secrets
 import site
+from collections.abc import Mapping
 from pathlib import Path
+from urllib.parse import quote
 
 import yaml
 
@@ -24,7 +26,7 @@ def environment(directory: Path, ports: Ports) -> dict[str, str]:
     }
     unproxied = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), HOST]))
     return inherited | {
-        # Only another home keeps the Temporal CLI from the user's presets. Caches and packages stay shared.
+        # The Temporal CLI reads presets from HOME whatever else is set. Caches and packages stay shared.
         "HOME": str(directory),
         "XDG_CONFIG_HOME": str(directory / ".config"),
         "XDG_CACHE_HOME": str(user_cache()),
@@ -70,29 +72,34 @@ def write_kubeconfig(path: Path, api: Endpoint, token: str) -> Path:
     return path
 
 
-def grant(api: Endpoint, rules: list[Json], directory: Path) -> Path:
-    """The kubeconfig of a new service account bound to these rules, once the authorizer has seen them."""
+def grant(api: Endpoint, rules: list[Json], namespaced: Mapping[str, list[Json]], directory: Path) -> Path:
+    """Make a service account with these rules, and return its kubeconfig once the API server applies them."""
     name = f"longwatch-local-{secrets.token_hex(4)}"
-    named = {"metadata": {"name": name}}
     accounts = "/api/v1/namespaces/kube-system/serviceaccounts"
-    api.call("POST", f"/apis/{_RBAC}/v1/clusterroles", {**named, "rules": rules})
-    api.call("POST", accounts, named)
-    binding = {
-        "roleRef": {"apiGroup": _RBAC, "kind": "ClusterRole", "name": name},
-        "subjects": [{"kind": "ServiceAccount", "namespace": "kube-system", "name": name}],
-    }
-    api.call("POST", f"/apis/{_RBAC}/v1/clusterrolebindings", {**named, **binding})
-    if rules:
-        review = {
-            "spec": {"user": f"system:serviceaccount:kube-system:{name}", **_request_allowed_by(rules[0])}
-        }
-        reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
-        wait_until(lambda: api.call("POST", reviews, review)["status"]["allowed"], "the new role to apply")
+    api.call("POST", accounts, {"metadata": {"name": name}})
+    for namespace, its_rules in {"": rules, **namespaced}.items():
+        _bind(api, name, namespace, its_rules)
     issued = api.call("POST", f"{accounts}/{name}/token", {"spec": {"expirationSeconds": 30 * 24 * 3600}})
     return write_kubeconfig(directory / f"{name}.kubeconfig", api, issued["status"]["token"])
 
 
-def _request_allowed_by(rule: Json) -> Json:
+def _bind(api: Endpoint, account: str, namespace: str, rules: list[Json]) -> None:
+    named, kind = {"metadata": {"name": account}}, "Role" if namespace else "ClusterRole"
+    scope = f"/apis/{_RBAC}/v1" + (f"/namespaces/{quote(namespace, safe='')}" if namespace else "")
+    api.call("POST", f"{scope}/{kind.lower()}s", {**named, "rules": rules})
+    binding = {
+        "roleRef": {"apiGroup": _RBAC, "kind": kind, "name": account},
+        "subjects": [{"kind": "ServiceAccount", "namespace": "kube-system", "name": account}],
+    }
+    api.call("POST", f"{scope}/{kind.lower()}bindings", {**named, **binding})
+    if rules:
+        user = f"system:serviceaccount:kube-system:{account}"
+        review = {"spec": {"user": user, **_request_allowed_by(rules[0], namespace)}}
+        reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        wait_until(lambda: api.call("POST", reviews, review)["status"]["allowed"], "the new role to apply")
+
+
+def _request_allowed_by(rule: Json, namespace: str) -> Json:
     verb = rule["verbs"][0]
     if urls := rule.get("nonResourceURLs"):
         return {"nonResourceAttributes": {"verb": verb, "path": urls[0]}}
@@ -100,6 +107,7 @@ def _request_allowed_by(rule: Json) -> Json:
     return {
         "resourceAttributes": {
             "verb": verb,
+            "namespace": namespace,
             "group": rule["apiGroups"][0],
             "resource": resource,
             "subresource": subresource,

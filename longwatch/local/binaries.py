@@ -23,6 +23,7 @@ class Package:
     oldest: tuple[int, int]
     programs: tuple[str, ...]
     version_arguments: tuple[str, ...] = ("--version",)
+    version_label: str = ""  # What precedes the version that counts, in the program's output.
 
 
 _DOWNLOAD = Path(__file__).with_name("download.py")
@@ -33,8 +34,11 @@ PACKAGES = {
         Package("etcd", "3.4.16", (3, 4), ("etcd",)),
         Package("kubernetes-server", "1.34.3", (1, 33), _KUBERNETES_SERVERS),
         Package("kubernetes-client", "1.34.3", (1, 33), ("kubectl",), ("version", "--client")),
-        Package("temporalio-cli", "1.7.0", (1, 7), ("temporal",)),
+        # conda-forge's build calls itself 0.0.0-DEV, so the version of the server inside it is what counts.
+        Package("temporalio-cli", "1.7.0", (1, 31), ("temporal",), version_label="Server "),
         Package("kubernetes-helm", "3.19.0", (3, 12), ("helm",), ("version", "--short")),
+        # This build has no promtool. It reports Go's version and not its own, which still shows that it runs.
+        Package("prometheus", "2.34.0", (2, 34), ("prometheus",)),
     )
     for program in package.programs
 }
@@ -58,13 +62,13 @@ def find_binaries(*names: str) -> dict[str, Path]:
 def version_of(name: str, path: Path) -> tuple[int, int] | None:
     """The major and minor version that the program reports, or None if it does not run."""
     with processes.temporary_directory() as home:
-        # Some wrappers of kubectl ask the current cluster for its version first: leave them none to ask.
+        # Some wrappers of kubectl first ask the current cluster for its version, so give them no cluster.
         env = {"PATH": os.environ.get("PATH", ""), "HOME": str(home), "KUBERNETES_MASTER": "127.0.0.1:0"}
         try:
             result = processes.run([path, *PACKAGES[name].version_arguments], env=env, timeout=30)
         except (OSError, subprocess.TimeoutExpired):
             return None
-    match = re.search(r"(\d+)\.(\d+)\.\d+", result.stdout)
+    match = re.search(PACKAGES[name].version_label + r"(\d+)\.(\d+)\.\d+", result.stdout)
     return (int(match[1]), int(match[2])) if match and result.returncode == 0 else None
 
 
@@ -95,8 +99,12 @@ def _cached(name: str) -> Path:
     return _cache() / f"{PACKAGES[name].name}-{PACKAGES[name].version}" / name
 
 
+def _wanted(name: str) -> str:
+    return "{} {}{}.{}".format(name, PACKAGES[name].version_label, *PACKAGES[name].oldest)
+
+
 def _install(names: list[str]) -> None:
-    wanted = ", ".join("{} {}.{}".format(name, *PACKAGES[name].oldest) for name in names)
+    wanted = ", ".join(_wanted(name) for name in names)
     supply = f"You can also put {wanted} or later on PATH, or in a folder named by KUBEBUILDER_ASSETS."
     require_extra(f"Downloading {', '.join(names)}", "rattler", otherwise=supply)
     try:
@@ -112,19 +120,13 @@ def _install(names: list[str]) -> None:
 
 
 def _download(packages: set[Package]) -> None:
-    """A program enters the cache by a rename, once it has run, so an interruption leaves no half of one."""
+    """Download, test and then rename each program, so that an interruption leaves no partial file."""
     staging = _cache() / "staging"
     shutil.rmtree(staging, ignore_errors=True)
     specs = sorted(f"{package.name}=={package.version}" for package in packages)
     print(f"Downloading {', '.join(specs)} from conda-forge, once.", file=sys.stderr, flush=True)
     # A process of its own keeps rattler's threads and event loop out of the caller's.
-    command: list[str | Path] = [
-        sys.executable,
-        "-P",
-        _DOWNLOAD,
-        staging,
-        *specs,
-    ]
+    command: list[str | Path] = [sys.executable, "-P", _DOWNLOAD, staging, *specs]
     try:
         with processes.Child(command, stdout=subprocess.PIPE, text=True) as child:
             failure, _ = child.communicate()

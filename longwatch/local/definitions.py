@@ -33,7 +33,7 @@ def read_crds(folder: Path) -> list[Json]:
 
 
 def install_crds(api: Endpoint, crds: list[Json]) -> None:
-    """Apply the CRDs, and wait until discovery lists them: that is where the garbage collector looks."""
+    """Apply the CRDs, and wait until discovery lists them, since the garbage collector reads it."""
     for crd in crds:
         name = quote(crd["metadata"]["name"], safe="")
         path = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}?fieldManager=longwatch-local"

@@ -18,7 +18,7 @@ async def download(folder: Path, specs: list[str]) -> None:
         gateway=rattler.Gateway(cache_dir=folder / "index"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
-    # The programs are self-contained Go binaries, so their packages' dependencies would be dead weight.
+    # The programs are self-contained Go binaries, so their packages' dependencies are not needed.
     names = {spec.partition("==")[0] for spec in specs}
     await rattler.install(
         [record for record in records if record.name.normalized in names],

@@ -1,18 +1,20 @@
-"""Just enough synchronous HTTP to set the stack up. It ignores proxy settings and reaches only loopback."""
+"""A small synchronous HTTP client for the set-up. It ignores proxy settings and reaches only loopback."""
 
 import http.client
 import json
 import ssl
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from longwatch.kube import Json
 from longwatch.local.errors import StackError
 from longwatch.local.ports import HOST
 
-PATIENCE = 120  # Seconds. Only a fault takes this long, even on a busy machine.
+TIMEOUT = 120  # Seconds. Even on a busy machine, a wait this long means that something is broken.
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,13 @@ class Endpoint:
     port: int
     ca_file: Path | None = None
     token: str | None = field(default=None, repr=False)
+    _kept: http.client.HTTPConnection | None = None
+
+    @contextmanager
+    def kept_open(self) -> Iterator[Self]:
+        """A copy whose calls share one connection. A TLS handshake costs more than most calls."""
+        with closing(self._connection()) as connection:
+            yield replace(self, _kept=connection)
 
     def call(self, method: str, path: str, body: Json | None = None, **headers: str) -> Json:
         """The answer's JSON, or {} for another type of answer. Raises `StackError` unless it succeeded."""
@@ -27,13 +36,10 @@ class Endpoint:
         if self.token:
             headers["authorization"] = f"Bearer {self.token}"
         try:
-            connection = self._connection()
-            try:
+            with nullcontext(self._kept) if self._kept else closing(self._connection()) as connection:
                 connection.request(method, path, json.dumps(body, default=str) if body else None, headers)
                 response = connection.getresponse()
                 text = response.read().decode(errors="replace")
-            finally:
-                connection.close()
         except (OSError, http.client.HTTPException) as error:
             raise StackError(f"{method} {path} on {HOST}:{self.port} failed: {error}") from None
         answer: Json = json.loads(text) if "json" in response.getheader("content-type", "") else {}
@@ -57,8 +63,8 @@ class Endpoint:
 
 
 def wait_until(condition: Callable[[], object], what: str) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         if time.monotonic() > deadline:
-            raise StackError(f"Waited {PATIENCE} s for {what}.")
+            raise StackError(f"Waited {TIMEOUT} s for {what}.")
         time.sleep(0.05)

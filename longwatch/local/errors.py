@@ -1,4 +1,4 @@
-"""How the local stack fails."""
+"""The local stack's error, and the check for its optional packages."""
 
 from importlib.util import find_spec
 
@@ -8,7 +8,7 @@ class StackError(Exception):
 
 
 def require_extra(purpose: str, *modules: str, otherwise: str = "") -> None:
-    """Fail with the fix unless these modules of the `local` extra are installed."""
+    """Raise an error that says what to install, if any of these modules of the `local` extra is missing."""
     if missing := [module for module in modules if find_spec(module) is None]:
         raise StackError(
             f"{purpose} needs Longwatch's `local` extra (no module {', '.join(missing)}). "

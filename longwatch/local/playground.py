@@ -1,4 +1,4 @@
-"""A stack made ready for a person: nodes, a Cloud Map namespace, and the lines that point a shell at it."""
+"""A stack for use by hand, with nodes, a Cloud Map namespace, and the commands that point a shell at it."""
 
 import json
 import os
@@ -31,7 +31,7 @@ _AUTHORIZATION = (
 def playground(crds: Path | None = None, *, aws: bool) -> Iterator[Stack]:
     """A running stack with three nodes. Inside the block, SIGTERM is a KeyboardInterrupt as Ctrl-C is."""
     if aws:
-        # The stack would find this out only after the download.
+        # Checked here because the stack would check only after it has downloaded its programs.
         require_extra("The local stack", "moto", "flask", "flask_cors")
     numbers = (signal.SIGINT, signal.SIGTERM)
     handlers = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
@@ -88,10 +88,10 @@ def _shell_lines(stack: Stack, aws: bool) -> list[str]:
     launcher.write_text(f'#!/bin/sh\nexec {shlex.join(LONGWATCH)} "$@"\n')
     launcher.chmod(0o755)
     env, prefixes = stack.env(), (*_EXPORTED, *(["AWS_"] if aws else []))
-    # Such as TEMPORAL_API_KEY or AWS_PROFILE, which would lead a client away from the stack.
-    strays = sorted(name for name in os.environ if name.startswith(prefixes) and name not in env)
+    # The user's other variables, such as TEMPORAL_API_KEY or AWS_PROFILE, would point clients elsewhere.
+    conflicting = sorted(name for name in os.environ if name.startswith(prefixes) and name not in env)
     return [
-        *([f"unset {shlex.join(strays)}"] if strays else []),
+        *([f"unset {shlex.join(conflicting)}"] if conflicting else []),
         *(f"export {name}={shlex.quote(value)}" for name, value in env.items() if name.startswith(prefixes)),
         f'export PATH={shlex.quote(str(programs))}:"$PATH"',
     ]

@@ -1,4 +1,4 @@
-"""Free loopback ports that stay ours."""
+"""Chooses free loopback ports and reserves them."""
 
 import socket
 import sys
@@ -10,8 +10,8 @@ class Ports:
     """Free loopback ports by name, each chosen on first use.
 
     On Linux a port stays reserved until `close`, by a socket that is bound but does not listen. The kernel
-    then gives the port to no one who asks for a free one, yet lets our server listen on it. So stacks that
-    start together cannot collide, and a stopped server gets its port back.
+    then offers the port to no other program, but still lets our server listen on it. So stacks that start
+    together cannot collide, and a stopped server gets its port back.
     """
 
     def __init__(self) -> None:

@@ -39,7 +39,7 @@ class _Guard:
     def dismiss(self) -> None:
         """Kill the guard and whatever is left in its group."""
         with self._lock:
-            if self._shell.returncode is None:  # Not reaped yet, so the group's id is still ours.
+            if self._shell.returncode is None:  # Until it is reaped, no other group can have this id.
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(self.group, signal.SIGKILL)
                 self._shell.wait()
@@ -104,7 +104,7 @@ def run(
 def temporary_directory() -> Iterator[Path]:
     """A private directory that is removed on leaving the block, or when this process ends."""
     path = tempfile.mkdtemp(prefix="longwatch-")
-    # The pause lets children that write there die first.
+    # The pause gives child processes that write there the time to be killed first.
     guard = _Guard('sleep 1; rm -rf -- "$1"', path)
     try:
         yield Path(path)

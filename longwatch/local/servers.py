@@ -11,7 +11,7 @@ from longwatch.local.errors import StackError
 from longwatch.local.ports import HOST, Ports
 from longwatch.local.processes import Child
 
-CONTROLLERS = "deployment,replicaset,disruption,garbagecollector,namespace"
+CONTROLLERS = "deployment,replicaset,job,ttl-after-finished,disruption,garbagecollector,namespace"
 KUBELET_READY = "watching nodes and pods"
 
 
@@ -55,7 +55,7 @@ class Server:
             assert self.process
             if (code := self.process.poll()) is None:
                 return self.ready()
-            # Temporal picks the ports of its inner services itself, and can lose a race for one.
+            # Temporal picks the ports of its inner services itself, and another process may take one first.
             if relaunches == 2 or "address already in use" not in self.log().lower():
                 raise StackError(f"It exited with code {code}.")
             relaunches += 1
@@ -97,10 +97,10 @@ def define_servers(
         f"--initial-advertise-peer-urls={ports.url('etcd-peer')}",
         f"--initial-cluster=default={ports.url('etcd-peer')}",
         f"--quota-backend-bytes={8 * 2**30}",
-        "--heartbeat-interval=20",  # A lone member still waits out an election before it serves.
+        "--heartbeat-interval=20",  # Even a single member waits for an election before it serves.
         "--election-timeout=100",
     )
-    # As a variable, because an etcd that lacks the option ignores a variable but refuses a flag.
+    # An etcd that is too old for this option ignores the variable, whereas it would refuse the flag.
     servers["etcd"].env["ETCD_UNSAFE_NO_FSYNC"] = "true"
 
     # The API server makes this key when it first starts. It also signs service-account tokens with it.
@@ -115,14 +115,15 @@ def define_servers(
         f"--cert-dir={key.parent}",
         f"--token-auth-file={directory / 'tokens.csv'}",
         "--authorization-mode=RBAC",
+        "--allow-privileged=true",
         f"--service-account-key-file={key}",
         f"--service-account-signing-key-file={key}",
         "--service-account-issuer=https://kubernetes.default.svc",
         "--service-cluster-ip-range=10.96.0.0/16",
         "--endpoint-reconciler-type=none",
-        # These two wait for controllers that the stack does not run.
+        # These two plugins depend on controllers that the stack does not run.
         "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
-        "--shutdown-watch-termination-grace-period=1s",  # Otherwise open watches hold a stop for a minute.
+        "--shutdown-watch-termination-grace-period=1s",  # Or open watches delay a stop by a minute.
     )
 
     for name, flags in (
@@ -155,7 +156,7 @@ def define_servers(
         f"--metrics-port={ports['temporal-metrics']}",
         f"--ui-port={ports['ui']}",
         f"--db-filename={directory / 'temporal.db'}",
-        # What was committed survives a killed server, though not a power cut.
+        # With these, committed data survives a killed server, though not a power cut.
         "--sqlite-pragma=journal_mode=WAL",
         "--sqlite-pragma=synchronous=OFF",
     )
@@ -164,7 +165,7 @@ def define_servers(
         "kubelet",
         lambda: KUBELET_READY in servers["kubelet"].log(),
         "longwatch.local.kubelet",
-        str(directory / "kubeconfig"),
+        *map(str, (directory / "kubeconfig", ports["kubelet"], api.ca_file, key)),
     )
     define("moto", answers("moto", "/moto-api/"), "moto.server", f"--host={HOST}", f"--port={ports['moto']}")
     return servers

@@ -4,6 +4,7 @@ import fcntl
 import os
 import secrets
 import subprocess
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
@@ -23,8 +24,8 @@ _PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-schedule
 class Stack:
     """Real servers on free loopback ports, with a simulated kubelet and no nodes.
 
-    It uses nothing of the user's kube context, Temporal profile or AWS account. No server outlives `close`
-    or this process. The attributes are set by `start`.
+    It does not use the user's kube context, Temporal profile or AWS account. The servers end on `close`,
+    or when this process ends. The attributes are set by `start`.
 
     Args:
         crds: The folder of CRDs to install. The default is `$LONGWATCH_CRDS`, else Longwatch's own.
@@ -89,7 +90,7 @@ class Stack:
         return self._ports.url("moto")
 
     def env(self) -> dict[str, str]:
-        """A complete environment for a child, in which Kubernetes, Temporal and AWS mean this stack."""
+        """The environment for a child process whose Kubernetes, Temporal and AWS clients use this stack."""
         return access.environment(self.directory, self._ports)
 
     def binary(self, name: str) -> Path:
@@ -109,9 +110,10 @@ class Stack:
         """Run the Temporal CLI, as `kubectl` runs kubectl."""
         return self._run("temporal", args, input, check, timeout)
 
-    def kubeconfig_for(self, rules: list[Json]) -> Path:
-        """A new identity with these ClusterRole rules, and otherwise only what every account has."""
-        return access.grant(self._api, rules, self.directory)
+    def kubeconfig_for(self, rules: list[Json], namespaced: Mapping[str, list[Json]] | None = None) -> Path:
+        """The kubeconfig of a new account with these ClusterRole rules, and Role rules by namespace."""
+        with self._api.kept_open() as api:
+            return access.grant(api, rules, namespaced or {}, self.directory)
 
     def stop(self, server: str, *, kill: bool = False) -> None:
         """Stop one server with SIGTERM, or SIGKILL. It keeps its state and its port."""
@@ -125,7 +127,7 @@ class Stack:
     def compact(self) -> None:
         """Discard etcd's history, so that a list continued from before now is answered with 410."""
         etcd = Endpoint(self._ports["etcd"])
-        # The write makes every revision that a client has seen an old one. The key is "local" in base64.
+        # After this write, every revision that a client has seen is old. The key is "local" in base64.
         revision = etcd.call("POST", "/v3/kv/put", {"key": "bG9jYWw="})["header"]["revision"]
         etcd.call("POST", "/v3/kv/compaction", {"revision": revision, "physical": True})
 

@@ -1,17 +1,19 @@
 """One list and watch, shared by every route that wants the same kind and selectors."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterable
+from contextlib import aclosing
 from dataclasses import dataclass
 
 import structlog
 
-from longwatch import metrics
 from longwatch.kube import NAMESPACE, Json, Kind, Kube, informer
+from longwatch.process import metrics
 from longwatch.watching.outage import Outage
 from longwatch.watching.routes import Route, selection_of
 
-# Even a quiet watch is heard from: it is opened afresh at least every 90 s.
+# Even a watch with no events hears from the server, because it is reopened at least every 90 s.
 _DEAD_AFTER_SILENCE = 200.0
 
 log = structlog.get_logger()
@@ -34,35 +36,61 @@ class Source:
 
 
 class Feed:
-    def __init__(self, source: Source, on_listed: "Callable[[Feed], None]") -> None:
+    """`on_listed` is called after each list, and is told whether a resync asked for that list."""
+
+    def __init__(self, source: Source, on_listed: "Callable[[Feed, bool], None]") -> None:
         self.source, self._on_listed = source, on_listed
         self.routes: list[Route] = []
         self.listed = False
         self.absent = False
+        self.resyncing = False
+        self._restart: asyncio.Timeout | None = None
         self._heard_at = time.monotonic()
         self._outage = Outage()
         # During a list: for each route, the known names that the list has not shown yet.
         self._unseen: list[dict[str, set[str]]] = []
 
     async def run(self, kube: Kube) -> None:
+        source, selector = self.source, selection_of(self.routes[0].watch)
+        metrics.WATCH_AGE.labels(source.kind.plural, source.scope, selector).set_function(self._age)
+        while True:
+            self._restart = restart = asyncio.timeout(None)
+            try:
+                async with restart:
+                    await self._follow(kube)
+            except TimeoutError:
+                if not restart.expired():
+                    raise
+
+    def resync(self) -> None:
+        """List again, in case the watch has missed something without any error."""
+        if self._restart and self.listed and not self.resyncing:
+            self.resyncing = True
+            self._restart.reschedule(0)
+
+    async def _follow(self, kube: Kube) -> None:
         source = self.source
         fields = [source.field_selector] if source.field_selector else []
-        selector = selection_of(self.routes[0].watch)
-        metrics.WATCH_AGE.labels(source.kind.plural, source.scope, selector).set_function(self._age)
         if source.scope and not source.kind.namespaced:
             fields.append(f"metadata.name={source.scope}")
-        async for event in informer.follow(
+        events = informer.follow(
             kube,
             source.kind,
             namespace=source.scope if source.scope and source.kind.namespaced else None,
             labels=source.label_selector,
             fields=",".join(fields) or None,
             metadata_only=all(route.metadata_only for route in self.routes),
-        ):
-            self._handle(event)
+        )
+        async with aclosing(events):
+            async for event in events:
+                self._handle(event)
+
+    def is_current(self) -> bool:
+        """Whether the routes have heard of every change, as far as can be told."""
+        return self.listed and not (self._unseen or self.resyncing or self._outage.error)
 
     def problem(self) -> str | None:
-        """Why this feed is not to be trusted now. A missing CRD only idles its controllers."""
+        """Why this feed makes the watcher unready. A missing CRD does not: it only idles controllers."""
         if not self.listed or self._outage.is_lasting():
             return f"watch on {self.source}: {self._outage.error or 'not listed yet'}"
         if self._age() > _DEAD_AFTER_SILENCE:
@@ -86,7 +114,7 @@ class Feed:
                 return
             case informer.ListDone():
                 self._end_list(absent=False)
-                # A watch that is refused after every list is still a dead one.
+                # An outage ends only when a watch opens: the server may allow lists and refuse watches.
                 return
             case informer.KindAbsent():
                 self._begin_list()
@@ -118,11 +146,12 @@ class Feed:
                         route.update(namespace, name, None)
         self._unseen, self.listed, self.absent = [], True, absent
         self._heard_at = time.monotonic()
-        self._on_listed(self)
+        for_resync, self.resyncing = self.resyncing, False
+        self._on_listed(self, for_resync)
 
 
 def share_feeds(
-    routes: Iterable[Route], namespaces: tuple[str, ...], on_listed: Callable[[Feed], None]
+    routes: Iterable[Route], namespaces: tuple[str, ...], on_listed: Callable[[Feed, bool], None]
 ) -> list[Feed]:
     feeds: dict[Source, Feed] = {}
     for route in routes:

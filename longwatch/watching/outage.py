@@ -1,8 +1,17 @@
-"""How long something that is being retried has been failing, and why."""
+"""Tracks how long something that is being retried has been failing, and why."""
 
+import asyncio
 import time
+from collections.abc import Awaitable, Callable
 
-# A server's restart is over sooner, and should not make the process unready.
+import structlog
+from temporalio.service import RPCError
+
+from longwatch.core.text import explain
+
+log = structlog.get_logger()
+
+# Long enough for a server to restart without making the process unready.
 _TOLERATED = 10.0
 
 
@@ -12,16 +21,32 @@ class Outage:
         self._since: float | None = None
 
     def note(self, error: str) -> bool:
-        """True if the error is a new one, and so worth a line in the log."""
+        """Record a failure. Returns True if the error differs from the last, and so should be logged."""
         is_new, self.error = error != self.error, error
         if self._since is None:
             self._since = time.monotonic()
         return is_new
 
     def end(self) -> bool:
-        """True if there was an outage to end."""
+        """Record a success. Returns True if that ended an outage."""
         ended, self._since, self.error = self._since is not None, None, ""
         return ended
 
     def is_lasting(self) -> bool:
         return self._since is not None and time.monotonic() - self._since > _TOLERATED
+
+
+async def repeat(
+    check: Callable[[], Awaitable[None]], interval: float, looks_for: str, *, at_once: bool = False
+) -> None:
+    """Run a check of Temporal every `interval` seconds, until cancelled. Each new error is logged once."""
+    outage = Outage()
+    await asyncio.sleep(0 if at_once else interval)
+    while True:
+        try:
+            await check()
+            outage.end()
+        except RPCError as error:
+            if outage.note(explain(error)):
+                log.warning(f"could not check for {looks_for}, retrying", error=outage.error)
+        await asyncio.sleep(interval)

@@ -1,20 +1,21 @@
-"""From a change in the cluster to the keys of one controller that it wakes."""
+"""Maps a change in the cluster to the keys that it wakes in one controller."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 
 import orjson
 import structlog
 
-from longwatch import metrics
-from longwatch.declaration import Controller, Watch, key_shape
-from longwatch.fields import field_tree, project
-from longwatch.keys import KeyedBy, check_key, is_in_scope
+from longwatch.core.cache import Cache, Store
+from longwatch.core.declaration import Controller, Watch, key_shape
+from longwatch.core.fields import field_tree, project
+from longwatch.core.keys import KeyedBy, check_key, is_in_scope
+from longwatch.core.text import explain, frames_of
+from longwatch.core.wire import Cause
 from longwatch.kube import Json, Kind, key_of
-from longwatch.text import explain, frames_of
-from longwatch.watching.store import Cache, Store
+from longwatch.process import metrics
 from longwatch.watching.wakeups import Wakeups
-from longwatch.wire import Cause
 
 _ALWAYS = ("metadata.name", "metadata.namespace", "metadata.uid", "metadata.deletionTimestamp")
 _OWNERS = "metadata.ownerReferences"
@@ -23,6 +24,7 @@ _METADATA = field_tree([*_ALWAYS, *_ANY_CHANGE])
 _OBJECTS_PER_TURN = 200
 
 log = structlog.get_logger()
+trace = logging.getLogger(__name__)
 
 
 class Routes:
@@ -31,11 +33,16 @@ class Routes:
     def __init__(self, controller: Controller, namespaces: tuple[str, ...], wakeups: Wakeups) -> None:
         self.controller, self.namespaces, self.wakeups = controller, namespaces, wakeups
         self.shape = key_shape(controller)
-        self.routes = [Route(watch, self) for watch in controller.watches]
+        self.routes = [
+            Route(watch, self)
+            for watch in controller.watches
+            if not watch.only_if or getattr(controller.settings, watch.only_if)
+        ]
         self.cache = Cache(
             {route.watch.kind: route.store for route in reversed(self.routes)}, controller.settings
         )
-        # Until every watch has listed, a key function would see half a cluster. The sweep makes up for it.
+        # False until every watch has listed, because a key function would see an incomplete cache.
+        # Events wake nothing until then, and a sweep of all keys follows.
         self.live = False
 
     async def every_key(self) -> AsyncIterator[str]:
@@ -43,11 +50,17 @@ class Routes:
             yield self.controller.sentinel
             return
         seen: set[str] = set()
-        for route in self.routes:
+        async for _, _, keys in self.mapped_objects():
+            for key in keys - seen:
+                seen.add(key)
+                yield key
+
+    async def mapped_objects(self) -> AsyncIterator[tuple[int, bytes, set[str]]]:
+        """Each object that maps to any key: the number of its watch, its watched fields, and those keys."""
+        for number, route in enumerate(self.routes):
             for position, data in enumerate(route.store.values(), 1):
-                for key in route.keys(orjson.loads(data)) - seen:
-                    seen.add(key)
-                    yield key
+                if keys := route.keys(orjson.loads(data)):
+                    yield number, data, keys
                 if position % _OBJECTS_PER_TURN == 0:
                     await asyncio.sleep(0)
 
@@ -71,28 +84,33 @@ class Route:
         if not self.siblings.live:
             return
         self._seen.inc()
-        if old == new:
-            self._filtered.inc()
-            return
-        before, after = (orjson.loads(data) if data else None for data in (old, new))
-        # Before the key functions, which may spoil what they are given.
-        change = self._change(before, after)
-        keys = self.keys(before) | self.keys(after)
+        change, keys, had = "no watched field changed", set[str](), set[str]()
+        if old != new:
+            before, after = (orjson.loads(data) if data else None for data in (old, new))
+            # This comes first, because a key function may modify the object that it is given.
+            change = self._change(before, after)
+            had = self.keys(before)
+            keys = had | self.keys(after)
+        controller, kind = self.siblings.controller, self.watch.kind.name
+        if trace.isEnabledFor(logging.DEBUG):
+            about = {"controller": controller.name, "kind": kind, "object": _join(namespace, name)}
+            trace.debug("watch event", extra=about | {"change": change, "keys": sorted(keys)})
         if not keys:
             self._filtered.inc()
             return
-        cause = Cause("event", f"{self.watch.kind.name} {_join(namespace, name)} {change}")
+        own_key = _join(namespace, name)
+        cause = Cause("event", f"{kind} {own_key} {change}")
         for key in keys:
-            self.siblings.wakeups.wake(self.siblings.controller, key, cause)
+            self.siblings.wakeups.wake(controller, key, cause, is_first=key == own_key and key not in had)
 
     def keys(self, obj: Json | None) -> set[str]:
-        """A key function's mistake is logged, and costs neither the other keys nor the watch."""
+        """The keys that an object wakes. An error in a key function is logged, and the watch goes on."""
         if not obj:
             return set()
         own_key = key_of(obj)
         try:
             mapped = self._map(obj)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._report(own_key, error)
             return set()
         keys, shape = set(), self.siblings.shape
@@ -107,12 +125,10 @@ class Route:
 
     def _cut_down(self, obj: Json) -> bytes:
         try:
-            data = orjson.dumps(project(obj, self._fields), option=orjson.OPT_SORT_KEYS)
+            return orjson.dumps(project(obj, self._fields), option=orjson.OPT_SORT_KEYS)
         except orjson.JSONEncodeError:
-            # Nested too deeply to keep, so every change to this one object counts.
-            data = orjson.dumps(project(obj, _METADATA))
-        # orjson's own buffer is far larger than its content.
-        return bytes(memoryview(data))
+            # The object is nested too deeply to encode. Keep its resourceVersion, so every change counts.
+            return orjson.dumps(project(obj, _METADATA))
 
     def _change(self, old: Json | None, new: Json | None) -> str:
         if old and new:
@@ -132,7 +148,7 @@ class Route:
             return _owner_keys(metadata, self.watch.owner, siblings.shape)
         return [_key(metadata.get("namespace"), metadata["name"], siblings.shape)]
 
-    def _report(self, about: str, error: Exception) -> None:
+    def _report(self, about: str, error: BaseException) -> None:
         if explain(error) != self._last_error:
             self._last_error = explain(error)
             log.error(

@@ -1,7 +1,7 @@
 """Merges wake-ups per key and sends them as signals. Memory grows with keys, never with events."""
 
 import asyncio
-import random
+import logging
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
@@ -9,30 +9,31 @@ from typing import TypeAlias
 
 import structlog
 
-from longwatch import metrics
-from longwatch.declaration import Controller
-from longwatch.records import merge_causes
-from longwatch.text import explain
-from longwatch.watching.backlog import Backlog
+from longwatch.client.backlog import Backlog
+from longwatch.client.signals import FirstWake
+from longwatch.core.declaration import Controller
+from longwatch.core.records import merge_causes
+from longwatch.core.text import explain
+from longwatch.core.wire import Cause, Wake
+from longwatch.kube.backoff import Backoff
+from longwatch.process import metrics
+from longwatch.process.tasks import cancel_all, report_end, supervise
 from longwatch.watching.outage import Outage
-from longwatch.wire import Cause, Wake
 
 _Target: TypeAlias = tuple[Controller, str]
 
 _CONCURRENT_SIGNALS = 16
 _SIGNAL_INTERVAL = 0.5
-_LONGEST_RETRY_DELAY = 5.0
-# Behind this, a key is signalled no more often than the backlog is old. A run takes 10,000 signals.
+# A run accepts 10,000 signals, and only a worker can continue it as new. So once the backlog is this many
+# seconds old, a key's signals are spaced by the backlog's age, up to the longest interval.
 _WORKERS_AWAY_AFTER = 3.0
 _LONGEST_INTERVAL = 300.0
-_SWEEP_INTERVAL = 1 / 25
-_SWEEP_INTERVAL_UNDER_BACKLOG = 1.0
-_BACKLOG_THAT_SLOWS_SWEEPS = 0.25
-# Tasks that wait inside a busy worker are no backlog to Temporal, so a sweep also follows every fifth key.
+# Keys a second that sweeps wake: at most, while the workers are busy, and while tasks queue up in Temporal.
+_FASTEST_SWEEP, _BUSY_SWEEP, _SLOWEST_SWEEP = 25, 5, 1
 _SWEEP_BATCH = 5
-_LONGEST_WAIT_FOR_A_BATCH = 1.0
 
 log = structlog.get_logger()
+trace = logging.getLogger(__name__)
 
 
 class Wakeups:
@@ -45,61 +46,87 @@ class Wakeups:
         self._send, self._backlog, self._interval = send, backlog, interval
         self._waiting: dict[_Target, Wake] = {}
         self._senders: dict[_Target, asyncio.Task[None]] = {}
+        self._dead_senders: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
         self._sending: set[_Target] = set()
         self._slots = asyncio.Semaphore(_CONCURRENT_SIGNALS)
-        self._swept: OrderedDict[_Target, list[Cause]] = OrderedDict()
+        self._swept: dict[Controller, OrderedDict[str, list[Cause]]] = {}
         self._sweep_wanted = asyncio.Event()
         self._outage = Outage()
 
-    def wake(self, controller: Controller, key: str, cause: Cause) -> None:
+    def wake(self, controller: Controller, key: str, cause: Cause, is_first: bool = False) -> None:
         """Signal the key now, or with its next signal if it has just had one."""
-        target = (controller, key)
-        self._enqueue(target, Wake([*self._swept.pop(target, ()), cause], time.time()))
+        swept = self._swept[controller].pop(key, []) if controller in self._swept else []
+        self._enqueue((controller, key), (FirstWake if is_first else Wake)([*swept, cause], time.time()))
 
     def sweep(self, controller: Controller, key: str, causes: list[Cause]) -> None:
-        """Signal the key some time, without delaying fresh events."""
-        target = (controller, key)
-        self._swept[target] = list(dict.fromkeys([*self._swept.get(target, ()), *causes]))
+        """Signal the key when its turn comes, at a pace that does not delay fresh events."""
+        keys = self._swept.setdefault(controller, OrderedDict())
+        keys[key] = list(dict.fromkeys([*keys.get(key, ()), *causes]))
         self._sweep_wanted.set()
+
+    def unsent(self, controller: Controller) -> set[str]:
+        """The keys that may have a wake-up which Temporal has not confirmed, also once `run` has ended."""
+        return {key for each, key in self._senders if each is controller} | {*self._swept.get(controller, ())}
 
     def problem(self) -> str | None:
         return f"signals to Temporal are failing: {self._outage.error}" if self._outage.is_lasting() else None
 
     async def run(self) -> None:
-        """Serve sweeps until cancelled, which also drops the signals that are still waiting."""
+        """Run until cancelled, which drops the signals that are waiting. Raises if a sending task dies."""
         try:
-            while await self._sweep_wanted.wait():
-                self._sweep_wanted.clear()
-                await self._release_swept()
+            await supervise({"the pacing of sweeps": self._pace_sweeps(), "signals": self._watch_senders()})
         finally:
-            for sender in list(self._senders.values()):
-                sender.cancel()
-            await asyncio.gather(*self._senders.values(), return_exceptions=True)
+            await cancel_all(list(self._senders.values()))
 
-    async def _release_swept(self) -> None:
-        """Stay at most two batches ahead of the workers, since a fresh event waits behind those keys."""
+    async def _watch_senders(self) -> None:
+        raise report_end(await self._dead_senders.get())
+
+    async def _pace_sweeps(self) -> None:
+        """Stay at most two batches ahead of the workers, because a fresh event waits behind those keys."""
+        while await self._sweep_wanted.wait():
+            self._sweep_wanted.clear()
+            previous = None
+            while latest := await self._release_batch():
+                if previous and self._swept:
+                    await self._wait_until_served(previous)
+                previous = latest
+
+    async def _release_batch(self) -> _Target | None:
+        """Wake a batch of swept keys and return the last. Controllers take turns, so none holds up others."""
         released: list[_Target] = []
-        while self._swept:
-            if len(released) == 2 * _SWEEP_BATCH:
-                await self._until_served(released[_SWEEP_BATCH - 1])
-                del released[:_SWEEP_BATCH]
-            behind = self._slots.locked() or await self._backlog.age() > _BACKLOG_THAT_SLOWS_SWEEPS
-            if self._swept:
-                target, causes = self._swept.popitem(last=False)
-                self._enqueue(target, Wake(causes, None))
-                released.append(target)
-            await asyncio.sleep(_SWEEP_INTERVAL_UNDER_BACKLOG if behind else _SWEEP_INTERVAL)
+        while self._swept and len(released) < _SWEEP_BATCH:
+            controller = next(iter(self._swept))
+            if keys := self._swept.pop(controller):
+                key, causes = keys.popitem(last=False)
+                if keys:
+                    self._swept[controller] = keys
+                released.append((controller, key))
+                self._enqueue(released[-1], Wake(causes, None))
+                await asyncio.sleep(1 / _FASTEST_SWEEP)
+        return released[-1] if released else None
 
-    async def _until_served(self, target: _Target) -> None:
-        controller, key = target
-        deadline = time.monotonic() + _LONGEST_WAIT_FOR_A_BATCH
-        while time.monotonic() < deadline:
-            unsent = target in self._waiting or target in self._sending
-            if not unsent and not await self._backlog.holds(controller.name, key):
+    async def _wait_until_served(self, target: _Target) -> None:
+        """The backlog alone is not enough, since it leaves out the tasks that wait inside a busy worker."""
+        (controller, key), began = target, time.monotonic()
+        while (
+            target in self._waiting
+            or target in self._sending
+            or await self._backlog.has_unfinished_task(controller.name, key)
+        ):
+            rate = _SLOWEST_SWEEP if await self._backlog.age() else _BUSY_SWEEP
+            if time.monotonic() - began > _SWEEP_BATCH / rate:
                 return
             await asyncio.sleep(0.1)
 
     def _enqueue(self, target: _Target, wake: Wake) -> None:
+        _trace("wake-up", target, wake)
+        self._merge(target, wake)
+        if target not in self._senders:
+            name = f"the sender of signals to {target[0].name} {target[1]}"
+            self._senders[target] = sender = asyncio.create_task(self._serve(target), name=name)
+            sender.add_done_callback(lambda _: self._check_sender(target, sender))
+
+    def _merge(self, target: _Target, wake: Wake) -> None:
         earlier = self._waiting.get(target)
         if earlier:
             metrics.MERGED.labels(target[0].name).inc()
@@ -108,47 +135,50 @@ class Wakeups:
         else:
             metrics.WAITING.labels(target[0].name).inc()
         self._waiting[target] = wake
-        if target not in self._senders:
-            self._senders[target] = asyncio.create_task(self._serve(target))
+
+    def _check_sender(self, target: _Target, sender: asyncio.Task[None]) -> None:
+        # A sender that finishes its work removes itself. One that is still listed would mute its key.
+        if self._senders.get(target) is sender:
+            self._dead_senders.put_nowait(sender)
 
     async def _serve(self, target: _Target) -> None:
-        delay = _SIGNAL_INTERVAL
+        backoff = Backoff(_SIGNAL_INTERVAL, 5)
         while target in self._waiting:
             if await self._try_signal(target):
-                delay = _SIGNAL_INTERVAL
-                await self._rest()
+                backoff.reset()
+                await self._wait_between_signals()
             else:
-                await asyncio.sleep(delay * random.uniform(0.5, 1))
-                delay = min(delay * 2, _LONGEST_RETRY_DELAY)
+                await backoff.wait()
         del self._senders[target]
 
     async def _try_signal(self, target: _Target) -> bool:
         controller, key = target
         async with self._slots:
-            # Taken only now, so that whatever came during the wait for a slot rides along.
+            # Taken only now, so that the signal includes the wake-ups that came during the wait for a slot.
             wake = self._waiting.pop(target)
             metrics.WAITING.labels(controller.name).dec()
             self._sending.add(target)
             try:
                 await self._send(controller, key, wake)
             except Exception as error:
-                self._enqueue(target, wake)
+                self._merge(target, wake)
                 self._note_failure(target, explain(error))
-                # Resting in the slot bounds the rate of attempts, however many keys are waiting.
+                # Keeping the slot for a moment limits the rate of attempts, however many keys are waiting.
                 await asyncio.sleep(0.2)
                 return False
             finally:
                 self._sending.discard(target)
+        _trace("signal sent", target, wake)
         metrics.SIGNALS.labels(controller.name, "sent").inc()
         self._outage.end()
         return True
 
-    async def _rest(self) -> None:
-        """Hold a key's next signal back: briefly, or for long while no worker takes the earlier ones."""
+    async def _wait_between_signals(self) -> None:
+        """Hold back a key's next signal: briefly, or for longer while no worker takes the earlier ones."""
         sent_at = time.monotonic()
         await asyncio.sleep(self._interval)
         while (age := await self._backlog.age()) > _WORKERS_AWAY_AFTER:
-            # Half the age, since both grow while we wait.
+            # The backlog ages as we wait, so this waits for as long as it was old at the last signal.
             if time.monotonic() - sent_at > min(age / 2, _LONGEST_INTERVAL):
                 return
             await asyncio.sleep(1)
@@ -159,3 +189,9 @@ class Wakeups:
             log.warning(
                 "could not signal Temporal, retrying", controller=target[0].name, key=target[1], error=error
             )
+
+
+def _trace(message: str, target: _Target, wake: Wake) -> None:
+    if trace.isEnabledFor(logging.DEBUG):
+        causes = [f"{cause.kind}: {cause.reason}" if cause.reason else cause.kind for cause in wake.causes]
+        trace.debug(message, extra={"controller": target[0].name, "key": target[1], "causes": causes})

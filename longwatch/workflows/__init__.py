@@ -1,1 +1,1 @@
-"""The per-key loop, and the order of each controller's steps. No I/O."""
+"""The workflows of the engine: a key's loop and an operation. Nothing here does I/O."""

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from pydantic_core import from_json, to_jsonable_python
 
-from longwatch.signatures import from_plain
-from longwatch.wire import adapter
+from longwatch.core.signatures import from_plain
+from longwatch.core.wire import adapter
 
 T = TypeVar("T")
 
@@ -14,11 +14,11 @@ _LARGEST = 64 * 1024
 
 
 def to_details(value: object) -> dict[str, Any]:
-    """Raises ValueError for what continue-as-new could not carry, since that would wedge the workflow."""
+    """The value as JSON. Raises ValueError if continue-as-new could not carry it, which blocks a key."""
     try:
         plain = to_jsonable_python(value, by_alias=False)
         encoded = json.dumps(plain, allow_nan=False, ensure_ascii=False).encode()
-        # The parser that `recall` uses, which has the lowest limit on nesting.
+        # `recall` uses this parser, which has the lowest limit on nesting.
         details = from_json(encoded)
     except (TypeError, ValueError, RecursionError):
         details = None

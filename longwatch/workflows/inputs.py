@@ -1,21 +1,21 @@
-"""Reading what anyone may send to a workflow. No signal's content can raise here."""
+"""Parses a workflow's input and signals. Anyone can send those, so a malformed signal never raises."""
 
 from collections.abc import Sequence
 from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from longwatch.keys import InvalidKey, check_key, split_id, workflow_id
-from longwatch.records import CAUSES_NAMED
-from longwatch.text import explain, one_line
-from longwatch.wire import Cause, CauseKind, Start, Wake, decode
+from longwatch.core.keys import InvalidKey, check_key, split_id, workflow_id
+from longwatch.core.records import CAUSES_NAMED
+from longwatch.core.text import explain, one_line
+from longwatch.core.wire import Cause, CauseKind, Start, Wake, decode
 
 _LONGEST_REASON = 200
 _LARGEST_COUNT = 10**9
 
 
 def read_wake(arguments: Sequence[Any]) -> tuple[list[Cause], float | None]:
-    """The causes in a `reconcile` signal, and when the watcher saw the first. Anything unknown is manual."""
+    """The causes in a `reconcile` signal, and when the watcher saw the first. Anything else is manual."""
     first = arguments[0] if arguments else None
     if isinstance(first, dict) and "causes" in first:
         try:
@@ -25,7 +25,7 @@ def read_wake(arguments: Sequence[Any]) -> tuple[list[Cause], float | None]:
         else:
             kinds = get_args(CauseKind)
             causes = [
-                _tidy(cause) for cause in wake.causes[: CAUSES_NAMED + 2 * len(kinds)] if cause.kind in kinds
+                tidy(cause) for cause in wake.causes[: CAUSES_NAMED + 2 * len(kinds)] if cause.kind in kinds
             ]
             if causes:
                 return causes, wake.seen_at if 0 < (wake.seen_at or 0) < 1e11 else None
@@ -39,7 +39,7 @@ def read_reason(arguments: Sequence[Any]) -> str:
 
 
 def read_start(arguments: Sequence[Any], own_id: str) -> Start:
-    """The workflow's argument: nothing, a key, or a `Start`. Raises ValueError naming the fault."""
+    """Parse the workflow's argument: nothing, a key, or a `Start`. Raises ValueError if it is invalid."""
     first = arguments[0] if arguments else None
     try:
         start = Start(key=first or "") if first is None or isinstance(first, str) else decode(Start, first)
@@ -59,7 +59,7 @@ def read_start(arguments: Sequence[Any], own_id: str) -> Start:
     return start
 
 
-def _tidy(cause: Cause) -> Cause:
+def tidy(cause: Cause) -> Cause:
     return Cause(
         cause.kind, one_line(cause.reason, _LONGEST_REASON), min(max(cause.count, 1), _LARGEST_COUNT)
     )

@@ -1,5 +1,7 @@
-"""The life of one key's workflow: wait, run a pass, record it, and roll over before the history grows."""
+"""The loop of a key's workflow: wait, run a pass, record it, and continue as new from time to time."""
 
+import asyncio
+import contextvars
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -7,13 +9,14 @@ from typing import Any, NoReturn
 
 import structlog
 from temporalio import workflow
+from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
-from longwatch import metrics
-from longwatch.keys import split_id
-from longwatch.records import add_effects
-from longwatch.text import frames_of
-from longwatch.wire import (
+from longwatch.core.keys import split_id
+from longwatch.core.operations import Report
+from longwatch.core.records import add_effects
+from longwatch.core.text import frames_of
+from longwatch.core.wire import (
     MEMO,
     Cause,
     Effects,
@@ -23,12 +26,16 @@ from longwatch.wire import (
     Progress,
     Start,
     Verdict,
+    decode,
     encode,
 )
-from longwatch.workflows import report, schedule
+from longwatch.process import metrics
+from longwatch.workflows import report, schedule, search_attributes
 from longwatch.workflows.dispatch import TemporalEngine, run_is_long
 from longwatch.workflows.inputs import read_start
-from longwatch.workflows.passes import Overgrown, Pass, Refused
+from longwatch.workflows.ledger import receive
+from longwatch.workflows.operating import Operator
+from longwatch.workflows.passes import Pass
 from longwatch.workflows.schedule import Deadline
 
 log = structlog.get_logger()
@@ -43,12 +50,32 @@ class Loop:
         self._state = KeyState()
         self._told_to_suspend: bool | None = None
         self._listed: Listing | None = None
+        self._is_searchable = False
+        self._inherited_bytes = 0
+        self._woken_in: contextvars.Context | None = None
 
     def wake(self, causes: list[Cause], seen_at: float | None = None) -> None:
         schedule.wake(self._state, causes, workflow.time(), seen_at)
+        if any(cause.kind in ("resume", "manual") for cause in causes):
+            # This makes a pass that waits for `resume --all` try its step again.
+            self._state.held = False
+        if self._woken_in is None:
+            self._woken_in = contextvars.copy_context()
 
     def suspend(self, suspended: bool) -> None:
         self._state.suspended = self._told_to_suspend = suspended
+        if self._state.running and self._state.running.is_shown:
+            self._publish(None)
+
+    def take_report(self, arguments: Sequence[RawValue]) -> None:
+        """Hear from one of the key's operations. A report that is malformed is dropped."""
+        with suppress(Exception):
+            report = decode(Report, workflow.payload_converter().from_payload(arguments[0].payload))
+            self.wake(receive(self._state, report))
+
+    def carried(self) -> Any:
+        """The input for a run that takes over from this one."""
+        return encode(replace(self._start, state=self._state))
 
     def status(self) -> dict[str, Any]:
         return report.status(self._controller, self._start.key, self._state, self._due())
@@ -56,28 +83,34 @@ class Loop:
     async def run(self, arguments: Sequence[Any], reconcile: Callable[[Pass], Awaitable[Verdict]]) -> None:
         self._restore(arguments)
         state = self._state
+        self.operator = Operator(self._start, state, self.wake)
+        self._forwarding = asyncio.create_task(self.operator.forward_suspension())
         elapsed: Deadline | None = None
         while True:
             if state.running:
                 await self._run_pass(state.running, reconcile)
+            # Only between passes, because a signal and a local step's result may replay in either order.
+            self._is_searchable = self._start.search_attributes
             deadline = self._due()
             self._publish(deadline)
             if report.current_state(state) == "gone":
                 if await self._woken_after_last_writes():
                     continue
                 return
-            if run_is_long():
+            if run_is_long(self._inherited_bytes):
                 self._continue_as_new()
             if deadline and (deadline == elapsed or deadline.at <= workflow.time()):
                 schedule.begin_pass(state, deadline, workflow.time())
+                self.operator.begin_pass()
                 elapsed = None
             else:
                 elapsed = await self._wait(deadline)
 
     async def _woken_after_last_writes(self) -> bool:
-        """Let a last pass's record reach the history before completing.
+        """Wait a moment before completing, so that the last pass's record reaches the history.
 
-        Its own writes often cause a signal, which fails a completing workflow task and its local steps too.
+        The pass's own writes often cause a signal. If that arrives while the workflow completes, Temporal
+        discards the workflow task, and with it the results of its local steps.
         """
         if self._state.recent[-1].write_count:
             with suppress(TimeoutError):
@@ -95,11 +128,19 @@ class Loop:
         except ValueError as error:
             raise ApplicationError(str(error), type="InvalidKey", non_retryable=True) from None
         _, self._controller, _ = split_id(own_id)
+        if not workflow.info().continued_run_id:
+            # The input of a restart may be from before the attributes were removed from the namespace.
+            self._start.search_attributes = False
+        self._is_searchable = self._start.search_attributes
         early, carried = self._state, self._start.state
         # A run starts with its memo, from the last run or from the watcher.
         self._listed = report.listing(self._start.key, carried or KeyState())
         if carried:
             self._state = carried
+            if carried.operations.ledgers:
+                # A large record of operations would otherwise make each new run long before its first pass.
+                self._inherited_bytes = workflow.info().get_current_history_size()
+            carried.operations.reports += early.operations.reports
             if early.pending:
                 schedule.wake(carried, early.pending, workflow.time(), early.seen_at)
             if self._told_to_suspend is not None:
@@ -115,7 +156,11 @@ class Loop:
         suspended = self._state.suspended
 
         def changed() -> bool:
-            return self._due() != deadline or self._state.suspended != suspended or run_is_long()
+            return (
+                self._due() != deadline
+                or self._state.suspended != suspended
+                or run_is_long(self._inherited_bytes)
+            )
 
         if not deadline:
             await workflow.wait_condition(changed)
@@ -130,24 +175,42 @@ class Loop:
 
     async def _run_pass(self, progress: Progress, reconcile: Callable[[Pass], Awaitable[Verdict]]) -> None:
         workflow.set_current_details(report.details(self._state, None))
-        current = Pass(TemporalEngine(self._controller), self._start, self._state, progress)
-        try:
-            verdict = await current.run(lambda: reconcile(current))
-        except Refused as refusal:
-            raise ApplicationError(str(refusal), type="InvalidKey", non_retryable=True) from None
-        except Overgrown:
+        if progress.is_shown:
+            # A suspension may have arrived while the pass moved to this run.
+            self._publish(None)
+        # The pass joins the trace of the wake-up that caused it, which an interceptor keeps in these.
+        woken_in, self._woken_in = self._woken_in, None
+        for variable, value in (woken_in or contextvars.Context()).items():
+            variable.set(value)
+        engine = TemporalEngine(self._controller, self._start.key, self._state.passes + 1, self._show_running)
+        current = Pass(engine, self._start, self._state, progress)
+        verdict = await current.run(lambda: reconcile(current))
+        if current.refusal:
+            raise ApplicationError(current.refusal, type="InvalidKey", non_retryable=True)
+        if verdict is None:
             self._continue_as_new()
-        self._record(progress, verdict, current.mistake)
+        verdict = await self.operator.conclude(verdict, progress.effects, progress.causes)
+        self._record(current, verdict)
         if current.mistake:
-            # Once mended, the code would go on to steps that this history lacks, and could not replay it.
+            # Fixed code would go on to steps that this history lacks, and so could not replay it.
             self._continue_as_new()
 
-    def _record(self, progress: Progress, verdict: Verdict, mistake: BaseException | None) -> None:
-        state, effects, now = self._state, progress.effects, workflow.time()
+    def _show_running(self) -> None:
+        running, listed_as_held = self._state.running, bool(self._listed and self._listed.held)
+        if running and (not running.is_shown or listed_as_held != report.is_only_held(self._state)):
+            running.is_shown = True
+            self._publish(None)
+
+    def _record(self, finished: Pass, verdict: Verdict) -> None:
+        state, progress, effects, now = self._state, finished.progress, finished.effects, workflow.time()
+        if schedule.renews_faults(state, progress):
+            state.faults_posted_at = progress.started_at
         if verdict.outcome == "failed":
             # A pass that failed may not have got far enough to see them again.
             add_effects(effects, Effects(faults=state.faults, fault_ids=state.fault_ids))
         state.faults, state.fault_ids = effects.faults, effects.fault_ids
+        if state.faults and verdict.outcome != "gone" and finished.engine.upgraded():
+            verdict = schedule.with_fault_renewal(state, verdict, now)
         record = PassRecord(
             number=state.passes + 1,
             started_at=progress.started_at,
@@ -157,11 +220,14 @@ class Loop:
             message=verdict.message,
             writes=effects.writes,
             write_count=effects.write_count,
+            restarts=progress.restarts,
+            restart_reason=progress.restart_reason,
         )
         schedule.end_pass(state, record, verdict, now, workflow.random().random())
         if not workflow.unsafe.is_replaying():
-            with workflow.unsafe.sandbox_unrestricted():
-                _announce(self._controller, self._start.key, record, progress.seen_at, mistake)
+            # An error from the log would fail the workflow task, and the pass would never be recorded.
+            with workflow.unsafe.sandbox_unrestricted(), suppress(Exception):
+                _announce(self._controller, self._start.key, record, progress.seen_at, finished.mistake)
 
     def _publish(self, deadline: Deadline | None) -> None:
         workflow.set_current_details(report.details(self._state, deadline))
@@ -169,11 +235,15 @@ class Loop:
         if listing != self._listed:
             self._listed = listing
             workflow.upsert_memo({MEMO: encode(listing)})
+        if self._is_searchable:
+            search_attributes.show(self._controller, listing.state)
+        else:
+            search_attributes.remove()
 
     def _continue_as_new(self) -> NoReturn:
-        # Left to itself, the new run would get the memo that this one started with.
+        # By default, the new run would get the memo that this one started with.
         memo = {MEMO: encode(report.listing(self._start.key, self._state))}
-        workflow.continue_as_new(encode(replace(self._start, state=self._state)), memo=memo)
+        workflow.continue_as_new(self.carried(), memo=memo)
 
 
 def _announce(
@@ -195,5 +265,6 @@ def _announce(
         writes=record.write_count,
         seconds=record.seconds,
         **({"message": record.message} if record.message else {}),
+        **({"restarts": record.restarts, "restart_reason": record.restart_reason} if record.restarts else {}),
         **({"frames": frames_of(mistake)} if mistake else {}),
     )

@@ -1,128 +1,163 @@
-"""One pass: its steps, its fresh starts when a plan goes stale, and its further rounds when a plan is capped.
+"""One pass over a key. It calls `reconcile` again if a plan went stale or was capped by `Context.batch`.
 
-Nothing here touches Temporal, so `longwatch plan` runs the very same pass.
+Nothing here touches Temporal, so `longwatch plan` and the unit tests run the very same code.
 """
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, TypeVar
 
-from longwatch.records import add_effects, combine_verdicts
-from longwatch.signatures import Step, signature_of
-from longwatch.text import explain, first_and_count
-from longwatch.wire import Effects, KeyState, Progress, Start, StepRequest, StepResult, Verdict, checked_size
+from longwatch.core.key_order import in_key_order
+from longwatch.core.outcomes import StepFailed
+from longwatch.core.records import add_effects, combine_verdicts
+from longwatch.core.signatures import Step, signature_of
+from longwatch.core.text import explain, first_and_count
+from longwatch.core.wire import (
+    Effects,
+    KeyState,
+    Progress,
+    Start,
+    StepRequest,
+    StepResult,
+    Verdict,
+    checked_size,
+)
+from longwatch.workflows import schedule
+from longwatch.workflows.engine import Dispatch, Engine, Held
+from longwatch.workflows.plans import Reads
+from longwatch.workflows.rounds import USE_AN_OPERATION, Round
+
+T = TypeVar("T")
 
 # Replay depends on these limits: change one only behind `workflow.patched`.
 _RESTARTS = 2
-_RUNS_PER_ROUND = 3
+_PLAN_LIFETIME = 30.0
 # Local steps' results reach Temporal together, in one message of at most 4 MiB.
 _LOCAL_STEPS = 16
 _LOCAL_BYTES = 1024 * 1024
-# About ten minutes of backoff: in a rollout, only the old workers may lack a namespace.
+# This is about ten minutes of backoff. During a rollout, only the old workers may lack a namespace.
 _FAILURES_OUTSIDE = 10
+# An API server that has just started can deny a kind for a moment, so the first failures are only retried.
+_FAILURES_WITHOUT_A_CRD = 2
+_RECHECK_FOR_A_CRD = 3600.0
+_RUNS_PER_ROUND_IN_OLD_RELEASE = 3
+
+# What a later run needs of a step's result. Its effects are carried in `Progress`.
+_JOURNALED = ("stopped", "error", "conflict", "cursors", "more", "finished_at", "missing_crd", "key_orders")
 
 
-class StepFailed(Exception):
-    """A step or a called activity raised or timed out. Left uncaught, it fails the pass, which is retried.
-
-    Attributes:
-        timed_out: No answer came in time, so the work may or may not have been done.
-    """
-
-    def __init__(self, message: str, *, timed_out: bool = False) -> None:
-        super().__init__(message)
-        self.timed_out = timed_out
+class _StalePlan(StepFailed):
+    """A write met a conflict, or its plan had expired."""
 
 
-# These end a round from inside a step, past the `except Exception` of the controller's own code.
-class Refused(BaseException):
-    """The key cannot be served, so its workflow ends."""
+@dataclass
+class _Findings:
+    """What the steps of one round have reported."""
 
-
-class Overgrown(BaseException):
-    """The history grew too long in mid-pass. The round begins again in the next run."""
-
-
-class _Stale(BaseException):
-    pass
-
-
-@dataclass(frozen=True)
-class Dispatch:
-    step: str
-    summary: str
-    # A local activity costs half as much, but holds a workflow task and has no priority.
-    local: bool
-    failing: bool
+    reads: Reads = field(default_factory=Reads)
+    cursors: dict[str, str] = field(default_factory=dict)
+    more: bool = False
+    # Kept here as well as raised, since `reconcile` may swallow the exception.
+    stale: str = ""
+    slept: bool = False
+    called: bool = False
 
 
 def default_summary(step: str) -> str:
     return step.replace("_", " ").capitalize()
 
 
-class Engine(Protocol):
-    """What carries a pass out: Temporal, or the dry run."""
-
-    async def run_step(self, dispatch: Dispatch, request: StepRequest) -> StepResult: ...
-
-    async def call(self, activity: str, argument: Any, task_queue: str, timeout: timedelta) -> Any: ...
-
-    async def sleep(self, duration: timedelta, summary: str) -> None:
-        """Ends early if the history becomes overgrown."""
-
-    def is_overgrown(self) -> bool: ...
-
-    def now(self) -> datetime: ...
-
-
 class Pass:
-    _planned_at: float | None
-    # Remembered as well as raised, since `gather` and task groups swallow or wrap exceptions.
-    _interruption: BaseException | None
+    """Runs the rounds of one pass, and adds up what their steps did.
+
+    Attributes:
+        mistake: What the controller's own workflow code raised, as opposed to a step.
+        refusal: Why no worker can ever serve this key, in which case its workflow must end.
+    """
+
+    _round: Round
 
     def __init__(self, engine: Engine, start: Start, state: KeyState, progress: Progress) -> None:
         self.engine, self.start, self.state, self.progress = engine, start, state, progress
         self.effects = progress.effects
+        self.mistake: BaseException | None = None
+        self.refusal = self._missing_crd = ""
         self._first_round = not (progress.cursors or progress.outgrown)
         self._steps = self._bytes = 0
-        self._under_way: list[asyncio.Event] = []
-        # What the controller's own workflow code raised, as opposed to a step.
-        self.mistake: BaseException | None = None
-        self._begin_round()
+        self._found = _Findings()
+        self._known_faults = [] if schedule.renews_faults(state, progress) else state.fault_ids
 
-    async def run(self, reconcile: Callable[[], Awaitable[Verdict]]) -> Verdict:
+    async def run(self, reconcile: Callable[[], Awaitable[Verdict]]) -> Verdict | None:
+        """The verdict, or None if the pass must go on in a new workflow run, from `progress`."""
         progress, restarts = self.progress, 0
         while True:
-            verdict = await self._run_round(reconcile)
-            if self._stale and restarts < _RESTARTS:
-                restarts += 1
-            else:
-                if self._stale:
-                    self._note_error(self._stale)
-                progress.verdict = combine_verdicts(progress.verdict, verdict)
-                if not self._more:
-                    return self._conclude(progress.verdict)
-                # Moving on after a failure is what keeps objects that always fail from hiding the rest.
-                progress.cursors, progress.outgrown, restarts = progress.cursors | self._cursors, 0, 0
+            verdict, found = await self._run_round(reconcile), self._found
+            if verdict is None:
+                return None
+            if self.refusal:
+                return Verdict("failed", self.refusal)
             self._first_round = False
-            self._begin_round()
+            if found.stale and (found.slept or found.called) and self.engine.upgraded():
+                self._note_error(
+                    f"{found.stale}. The retry will repeat this pass's waits and calls; "
+                    f"to avoid that, {USE_AN_OPERATION}"
+                )
+            elif found.stale and restarts < _RESTARTS and not self._round.error:
+                restarts += 1
+                progress.restarts, progress.restart_reason = progress.restarts + 1, found.stale
+                continue
+            elif found.stale:
+                self._note_error(found.stale)
+            progress.verdict = combine_verdicts(progress.verdict, verdict)
+            if not found.more:
+                return self._conclude(progress.verdict)
+            # Moving on after a failure keeps objects that always fail from hiding the rest.
+            progress.cursors, progress.outgrown, restarts = progress.cursors | found.cursors, 0, 0
+            if self.engine.is_long() and self.engine.upgraded():
+                return None
+
+    def now(self) -> datetime:
+        return self._round.journal.now()
+
+    async def once(
+        self, name: str, arguments: Any, action: Callable[[], Awaitable[T]], *, writes: bool = False
+    ) -> T:
+        """Run `action` under the rules of a step: see `Round.once`. Its result must be plain JSON."""
+        return await self._round.once(name, arguments, action, writes=writes)
+
+    def check_plan_age(self) -> None:
+        """Treat the plan as stale if the latest read is old, as a write step would."""
+        read_at = self._found.reads.time_of(None)
+        if read_at and self.engine.now().timestamp() - read_at > _PLAN_LIFETIME:
+            self._raise_for(StepResult(stopped="stale", error="the plan went stale: it was over 30 s old"))
+
+    async def stop(self, error: str) -> NoReturn:
+        """Cancel `reconcile` from inside one of its steps, and fail the pass."""
+        await self._round.stop(error)
 
     async def call(self, activity: str, argument: Any, task_queue: str, timeout: timedelta) -> Any:
         checked_size(argument, f"the argument of {activity}")
         if timeout <= timedelta() or not activity or not task_queue:
-            # Temporal would refuse the command, and with it this workflow task, for good.
+            # Temporal would refuse the command, and so fail this workflow task every time.
             raise ValueError("call() needs an activity, a task queue and a timeout above zero")
-        with self._waiting():
-            return await self.engine.call(activity, argument, task_queue, timeout)
+
+        async def attempt() -> dict[str, Any]:
+            try:
+                return {"value": await self.engine.call(activity, argument, task_queue, timeout)}
+            except StepFailed as failure:
+                return {"error": str(failure), "timed_out": failure.timed_out}
+
+        self._found.called = True
+        answer = await self.once(f"call {activity}", [argument, task_queue], attempt, writes=True)
+        if "error" in answer:
+            raise StepFailed(answer["error"], timed_out=answer["timed_out"])
+        return deepcopy(answer["value"])
 
     async def sleep(self, duration: timedelta, summary: str) -> None:
-        self._slept = True
-        with self._waiting():
-            await self.engine.sleep(duration, summary)
-        self._stop_if_interrupted()
+        self._found.slept = True
+        await self._round.sleep(duration, summary)
 
     async def step(
         self,
@@ -165,93 +200,91 @@ class Pass:
             cluster=self.start.cluster,
             arguments=arguments,
             may_write=may_write,
-            planned_at=self._planned_at if may_write and not rereads else None,
+            planned_at=self._found.reads.time_of(arguments[0]) if may_write and not rereads else None,
             retrying=failing or not self._first_round,
             cursors=self.progress.cursors,
-            fault_ids=list(dict.fromkeys(self.state.fault_ids + self.effects.fault_ids)),
+            fault_ids=list(dict.fromkeys(self._known_faults + self.effects.fault_ids)),
         )
         dispatch = Dispatch(name, summary or default_summary(name), local, failing)
-        with self._waiting():
-            result = await self.engine.run_step(dispatch, request)
-        self._absorb(result)
+        answer = await self.once(name, arguments, lambda: self._send(dispatch, request), writes=may_write)
+        result, found = StepResult(**answer), self._found
+        found.stale = found.stale or result.conflict
+        found.cursors |= result.cursors
+        found.more |= result.more
         if result.stopped:
             self._raise_for(result)
         if not may_write:
-            self._planned_at = result.finished_at
-        return result.value
+            found.reads.add(result.value, result.finished_at)
+        return in_key_order(result.value, result.key_orders)
 
-    def _begin_round(self) -> None:
-        self._planned_at = None
-        self._cursors: dict[str, str] = {}
-        self._more = False
-        self._stale = ""
-        self._slept = False
-        self._interruption = None
-
-    async def _run_round(self, reconcile: Callable[[], Awaitable[Verdict]]) -> Verdict:
-        verdict = Verdict("failed")
-        try:
-            verdict = await reconcile()
-        except* (Refused, Overgrown, _Stale):
-            pass
-        except* Exception as errors:
-            error = errors.exceptions[0]
-            if isinstance(error, StepFailed):
-                self._note_error(str(error))
-            else:
-                self.mistake = error
-                self._note_error(explain(error))
-        # Steps that ran beside a failed one must not run on into the next pass.
-        while self._under_way:
-            await self._under_way[0].wait()
-        if isinstance(self._interruption, _Stale):
-            self._stale = str(self._interruption)
-        elif isinstance(self._interruption, Overgrown):
-            self.progress.outgrown += not self._slept
-            if self.progress.outgrown < _RUNS_PER_ROUND:
-                raise self._interruption
-            self._more = False
-            self._note_error("the pass's steps outgrow a workflow run; cap its plans with ctx.batch()")
-        elif self._interruption:
-            raise self._interruption
-        return verdict
-
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        self._stop_if_interrupted()
-        self._under_way.append(finished := asyncio.Event())
-        try:
-            yield
-        finally:
-            self._under_way.remove(finished)
-            finished.set()
-
-    def _stop_if_interrupted(self) -> None:
-        if not self._interruption and self.engine.is_overgrown():
-            self._interruption = Overgrown()
-        if self._interruption:
-            raise self._interruption
-
-    def _raise_for(self, result: StepResult) -> NoReturn:
-        if result.stopped == "refused" or (
-            result.stopped == "outside" and self.state.failures >= _FAILURES_OUTSIDE
-        ):
-            self._interruption = Refused(result.error)
-        elif result.stopped == "stale":
-            self._interruption = self._interruption or _Stale(result.error)
-        else:
-            raise StepFailed(result.error, timed_out=result.stopped == "timeout")
-        raise self._interruption
+    async def _send(self, dispatch: Dispatch, request: StepRequest) -> dict[str, Any]:
+        engine = self.engine
+        if dispatch.local and (engine.is_long() or engine.is_cancelled()) and engine.upgraded():
+            # This run is about to end. If a signal arrives just then, Temporal has the workflow task run
+            # again, and that would repeat a local step.
+            dispatch = replace(dispatch, local=False)
+        result = await engine.run_step(dispatch, request)
+        self._absorb(result)
+        if result.stopped == "suspended":
+            raise Held
+        return {"value": result.value} | {
+            name: value for name in _JOURNALED if (value := getattr(result, name))
+        }
 
     def _absorb(self, result: StepResult) -> None:
         add_effects(self.effects, result.effects)
-        self._stale = self._stale or result.conflict
-        self._cursors |= result.cursors
-        self._more |= result.more
         self._bytes += result.value_bytes
         self.start.cluster = self.start.cluster or result.cluster
         if result.window is not None:
             self.start.window, self.start.wait_first = result.window, result.wait_first
+            self.start.operations, self.start.search_attributes = result.operations, result.search_attributes
+
+    def _raise_for(self, result: StepResult) -> NoReturn:
+        outside = result.stopped == "outside" and self.state.failures >= _FAILURES_OUTSIDE
+        if result.stopped == "refused" or outside:
+            self.refusal = result.error
+        elif result.stopped == "stale":
+            self._found.stale = self._found.stale or result.error
+        else:
+            self._missing_crd = self._missing_crd or result.missing_crd
+            raise StepFailed(result.error, timed_out=result.stopped == "timeout")
+        if not self.engine.upgraded():
+            self._round.abandon(result.stopped)
+        raise (StepFailed if self.refusal else _StalePlan)(result.error)
+
+    async def _run_round(self, reconcile: Callable[[], Awaitable[Verdict]]) -> Verdict | None:
+        progress = self.progress
+        self._found = _Findings()
+        self._round, progress.saved = Round(self.engine, self.state, progress.saved), None
+        outcome = await self._round.run(reconcile)
+        # The results can be large, and the pass stays in memory until the next one.
+        self._found.reads = Reads()
+        if self._round.saved:
+            progress.saved = self._round.saved
+            return None
+        if self._round.error:
+            self._found.more = False
+            self._note_error(self._round.error)
+        if isinstance(outcome, BaseException):
+            self._note_exception(outcome)
+        if self._round.abandoned == "overgrown":
+            progress.outgrown += not self._found.slept
+            if progress.outgrown < _RUNS_PER_ROUND_IN_OLD_RELEASE:
+                return None
+            self._found.more = False
+            self._note_error("the pass's steps outgrow a workflow run; cap its plans with ctx.batch()")
+        return outcome if isinstance(outcome, Verdict) else Verdict("failed")
+
+    def _note_exception(self, error: BaseException) -> None:
+        if isinstance(error, BaseExceptionGroup):
+            # `run` decides what a stale plan leads to.
+            _, others = error.split(_StalePlan)
+            if not others:
+                return
+            error = others.exceptions[0]
+        if not isinstance(error, StepFailed):
+            self.mistake = error
+        self._note_error(explain(error))
 
     def _note_error(self, error: str) -> None:
         add_effects(self.effects, Effects(errors=[error], error_count=1))
@@ -259,10 +292,20 @@ class Pass:
     def _conclude(self, verdict: Verdict) -> Verdict:
         effects = self.effects
         if effects.error_count:
-            return replace(
-                verdict, outcome="failed", message=first_and_count(effects.errors, effects.error_count)
-            )
+            message = first_and_count(effects.errors, effects.error_count)
+            return self._without_its_crd(message) or replace(verdict, outcome="failed", message=message)
         if effects.faults and verdict.outcome == "done":
             faults = [f"{fault.object}: {fault.message}" for fault in effects.faults]
             return Verdict("stalled", first_and_count(faults, len(effects.fault_ids)))
         return verdict
+
+    def _without_its_crd(self, message: str) -> Verdict | None:
+        """Stop retrying once a watched CRD has been removed. The watcher wakes the key when it returns."""
+        if not self._missing_crd:
+            return None
+        was_stalled = self.state.recent and self.state.recent[-1].outcome == "stalled"
+        if not (was_stalled or self.state.failures >= _FAILURES_WITHOUT_A_CRD) or not self.engine.upgraded():
+            return None
+        if self._missing_crd == "own":
+            return Verdict("gone", f"its CRD was removed: {message}")
+        return Verdict("stalled", message, _RECHECK_FOR_A_CRD)

@@ -1,11 +1,12 @@
 """How a key's workflow describes itself: the `status` query, the memo and the Web UI's details."""
 
-from dataclasses import asdict
+import json
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from longwatch.text import code_span, one_line
-from longwatch.wire import Cause, KeyState, Listing, PassRecord
+from longwatch.core.text import code_span, one_line
+from longwatch.core.wire import Cause, KeyState, Listing, PassRecord
 from longwatch.workflows.schedule import Deadline
 
 _WAITING_FOR = {
@@ -17,10 +18,16 @@ _OUTCOMES = {"again": "run again later"}
 # The Web UI sends the details to its own server in a URL, which proxies limit to a few KiB.
 _FAULTS_SHOWN = 3
 _LONGEST_ITEM = 200
+_LARGEST_DETAILS_IN_MEMO = 4096
+
+
+def is_only_held(state: KeyState) -> bool:
+    """Whether the key is suspended through `suspend --all`, and has no suspension of its own."""
+    return state.held and not state.suspended
 
 
 def resting_state(state: KeyState) -> str:
-    if state.suspended:
+    if state.suspended or state.held:
         return "suspended"
     if not state.recent:
         return "pending"
@@ -32,7 +39,7 @@ def resting_state(state: KeyState) -> str:
 
 def current_state(state: KeyState) -> str:
     resting = resting_state(state)
-    if state.running and not state.suspended:
+    if state.running and resting != "suspended":
         return "running"
     return "pending" if state.pending and resting in ("idle", "gone") else resting
 
@@ -44,8 +51,21 @@ def error_of(state: KeyState) -> str:
 
 
 def listing(key: str, state: KeyState) -> Listing:
-    last_pass = state.recent[-1].started_at if state.recent else None
-    return Listing(key, resting_state(state), state.passes, last_pass, error_of(state))
+    last = state.recent[-1] if state.recent else None
+    resting = Listing(
+        key,
+        resting_state(state),
+        state.passes,
+        last_pass=last.started_at if last else None,
+        last_pass_ended=last.started_at + last.seconds if last else None,
+        error=error_of(state),
+        details=state.details if len(json.dumps(state.details)) <= _LARGEST_DETAILS_IN_MEMO else None,
+    )
+    if not (state.running and state.running.is_shown):
+        return resting
+    # A key that is failing, stalled or suspended stays so, or a long retry would hide that from a listing.
+    shown = "running" if resting.state in ("pending", "idle", "gone") else resting.state
+    return replace(resting, state=shown, running_since=state.running.started_at, held=is_only_held(state))
 
 
 def status(controller: str, key: str, state: KeyState, deadline: Deadline | None) -> dict[str, Any]:
@@ -58,6 +78,7 @@ def status(controller: str, key: str, state: KeyState, deadline: Deadline | None
         "error": error_of(state),
         "next_deadline": timestamp(deadline.at) if deadline else None,
         "running": [asdict(cause) for cause in state.running.causes] if state.running else [],
+        "running_since": timestamp(state.running.started_at) if state.running else None,
         "pending": [asdict(cause) for cause in state.pending],
         "faults": [asdict(fault) for fault in state.faults],
         "details": state.details,
@@ -66,7 +87,7 @@ def status(controller: str, key: str, state: KeyState, deadline: Deadline | None
 
 
 def details(state: KeyState, deadline: Deadline | None) -> str:
-    """Markdown for the Web UI, which keeps line breaks. Whatever came from outside stands in a code span."""
+    """Markdown for the Web UI, which keeps line breaks. Text from outside goes in a code span."""
     failures = f", {state.failures} failed passes in a row" if state.failures > 1 else ""
     lines = [f"**State:** {current_state(state)}{failures}"]
     if error := error_of(state):
@@ -96,20 +117,21 @@ def describe_cause(cause: Cause) -> str:
 
 
 def _last_pass(record: PassRecord) -> str:
-    # The message of the other two is the error, which stands above.
+    # The message of a failed or stalled pass is already shown as the error.
     has_message = record.message and record.outcome not in ("failed", "stalled")
     says = f", {code_span(record.message)}" if has_message else ""
     lines = [
         f"**Last pass:** number {record.number}, at {_moment(record.started_at)}",
         f"**Woken by:** {_causes(record.causes)}",
         f"**Outcome:** {_OUTCOMES.get(record.outcome, record.outcome)}{says}",
+        *([f"**Began again after:** {code_span(record.restart_reason)}"] if record.restarts else []),
         _list("Wrote", record.writes, record.write_count) if record.writes else "**Wrote:** nothing",
     ]
     return "\n".join(lines)
 
 
 def _list(title: str, items: list[str], total: int) -> str:
-    """Plain lines, since the Web UI sets a Markdown list far below its title."""
+    """A list as plain lines, since the Web UI puts a large gap between a Markdown list and its title."""
     more = [f"• and {total - len(items)} more"] if total > len(items) else []
     shown = (f"• {code_span(one_line(item, _LONGEST_ITEM))}" for item in items)
     return "\n".join([f"**{title}:**", *shown, *more])

@@ -1,14 +1,16 @@
 """When a key's next pass is due. Pure rules over the key's state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from longwatch.records import merge_causes
-from longwatch.wire import Cause, KeyState, PassRecord, Progress, Verdict
+from longwatch.core.records import merge_causes
+from longwatch.core.wire import Cause, KeyState, PassRecord, Progress, Verdict
 
 LONGEST_BACKOFF = 300.0
 PASSES_REMEMBERED = 10
 # Any delay must be a real timer, or Again(0) would spin inside one workflow task.
 _SHORTEST_DELAY = 0.1
+# Kubernetes deletes an Event after an hour, so that of a lasting fault is posted again in half that time.
+FAULT_RENEWAL = 1800.0
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Deadline:
 
 
 def wake(state: KeyState, causes: list[Cause], now: float, seen_at: float | None = None) -> None:
-    """Note a wake-up. Only the first since the last pass sets a time, so none pushes the deadline back."""
+    """Note a wake-up. Only the first since the last pass sets a time, so later ones cannot delay the next."""
     state.pending = merge_causes(state.pending, causes)
     # In mid-pass the clock may read differently on replay, so the end of the pass sets the time instead.
     if state.pending_since is None and not state.running:
@@ -64,6 +66,17 @@ def end_pass(state: KeyState, record: PassRecord, verdict: Verdict, now: float, 
     if state.failures:
         delays.append(backoff(state.failures, jitter))
     state.timer_at = now + max(min(delays), _SHORTEST_DELAY) if delays else None
+
+
+def renews_faults(state: KeyState, progress: Progress) -> bool:
+    """Whether this pass posts an Event for each fault that it finds, including those already known."""
+    return not state.faults or progress.started_at >= state.faults_posted_at + FAULT_RENEWAL
+
+
+def with_fault_renewal(state: KeyState, verdict: Verdict, now: float) -> Verdict:
+    """The verdict, with a timer no later than the time to renew the faults' Events."""
+    due_in = state.faults_posted_at + FAULT_RENEWAL - now
+    return replace(verdict, after=due_in if verdict.after is None else min(verdict.after, due_in))
 
 
 def backoff(failures: int, jitter: float) -> float:

@@ -17,7 +17,7 @@ spec:
           type: object
           required: [spec]
           properties:
-            spec:
+            spec: &spec
               type: object
               required: [clusterManager]
               properties:
@@ -31,13 +31,13 @@ spec:
             status:
               type: object
               properties:
-                version:
+                version: &version
                   type: object
                   properties:
                     kubernetes: {type: string}
                 properties:
                   type: array
-                  items:
+                  items: &property
                     type: object
                     required: [name, value]
                     properties:
@@ -55,7 +55,7 @@ spec:
                 credentialProviders: *providers
                 conditions:
                   type: array
-                  items:
+                  items: &condition
                     type: object
                     required: [type, status, lastTransitionTime, reason, message]
                     properties:
@@ -65,3 +65,21 @@ spec:
                       reason: {type: string, minLength: 1, maxLength: 1024, pattern: "^[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?$"}
                       message: {type: string, maxLength: 32768}
                       observedGeneration: {type: integer, format: int64, minimum: 0}
+    # This version has no credentialProviders, and refuses two list entries with one key.
+    - name: v1alpha2
+      served: true
+      storage: false
+      subresources: {status: {}}
+      schema:
+        openAPIV3Schema:
+          type: object
+          required: [spec]
+          properties:
+            spec: *spec
+            status:
+              type: object
+              properties:
+                version: *version
+                properties: {type: array, items: *property, x-kubernetes-list-type: map, x-kubernetes-list-map-keys: [name]}
+                accessProviders: *providers
+                conditions: {type: array, items: *condition, x-kubernetes-list-type: map, x-kubernetes-list-map-keys: [type]}

@@ -66,6 +66,7 @@ spec:
                 type: {type: string, enum: [availability, latency, throughput, power]}
                 description: {type: string}
                 query: {type: string}
+                props: {type: object, x-kubernetes-preserve-unknown-fields: true}
                 minimize: {type: boolean, default: true}
             status:
               type: object

@@ -1,4 +1,4 @@
-# For the skyhook controller. Fields that only the package installer reads are kept but not checked.
+# For the skyhook and rollout controllers. A package's other fields are stored but not checked.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -12,6 +12,11 @@ spec:
       served: true
       storage: true
       subresources: {status: {}}
+      additionalPrinterColumns:
+        - {name: Status, type: string, jsonPath: .status.status}
+        - {name: Priority, type: integer, jsonPath: .spec.priority}
+        - {name: Complete Nodes, type: string, jsonPath: .status.completeNodes}
+        - {name: Packages, type: string, jsonPath: .status.packageList}
       schema:
         openAPIV3Schema:
           type: object

@@ -6,24 +6,29 @@ import subprocess
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
-from importlib.resources import files
 from pathlib import Path
 from typing import Self
 
 from rich.console import Console
 from temporalio.client import Client
 
+from longwatch.client.remote import read_status
+from longwatch.core.text import one_line
 from longwatch.kube import Json, Kube
 from longwatch.local.errors import StackError
 from longwatch.local.playground import LONGWATCH
 from longwatch.local.processes import Child
 from longwatch.local.stack import Stack
-from longwatch.remote import read_status
-from longwatch.text import one_line
 
+MANIFESTS = Path(__file__).parent
 COOLDOWN = "3s"
 PLANNER_QUEUE = "planner"
-_PATIENCE = 60.0
+_SETTINGS = (
+    f"--cooldown={COOLDOWN}",
+    f"--planner-task-queue={PLANNER_QUEUE}",
+    "--rollout-agent-image=registry.example.com/agent:1.0.0",
+)
+_PATIENCE = 120.0
 
 
 class Stage:
@@ -75,14 +80,9 @@ class Stage:
 
     async def start(self, role: str, name: str) -> Child:
         """Start `longwatch watcher` or `longwatch worker`, and wait until it is ready."""
-        arguments = [
-            role,
-            "--controllers=all",
-            f"--cooldown={COOLDOWN}",
-            f"--planner-task-queue={PLANNER_QUEUE}",
-        ]
+        arguments = [role, "--controllers=all,rollout"]
         self.say(f"$ longwatch {' '.join(arguments)} &", "cyan")
-        child, log = self.spawn(name, *LONGWATCH, *arguments)
+        child, log = self.spawn(name, *LONGWATCH, *arguments, *_SETTINGS)
 
         async def settled() -> bool:
             return child.poll() is not None or '"ready"' in log.read_text()
@@ -91,8 +91,22 @@ class Stage:
             self.claim(f"the {role} starts", False)
         return child
 
+    async def longwatch(self, *arguments: str, shown: bool = True) -> str:
+        """Run a command to its end in the folder of the manifests, and return what it printed."""
+        if shown:
+            self.say(f"$ longwatch {shlex.join(arguments)}", "cyan")
+        command, env = [*LONGWATCH, *arguments], self.stack.env()
+        result = await asyncio.to_thread(
+            subprocess.run, command, env=env, cwd=MANIFESTS, capture_output=True, text=True, timeout=_PATIENCE
+        )
+        if result.returncode:
+            raise StackError(f"longwatch {shlex.join(arguments)} failed: {result.stderr}")
+        for line in filter(None, result.stdout.splitlines() if shown else ()):
+            self.say(f"  {line}")
+        return result.stdout
+
     async def apply(self, manifest: str) -> None:
-        text = (files(__package__) / f"{manifest}.yaml").read_text()
+        text = (MANIFESTS / f"{manifest}.yaml").read_text()
         await self.kubectl("create", "--validate=false", "-f", "-", input=text, shown=False)
 
     def start_kubectl(self, name: str, *arguments: str) -> tuple[Child, Path]:
@@ -106,21 +120,21 @@ class Stage:
         if result.returncode:
             raise StackError(f"kubectl {arguments[0]} failed: {result.stderr}")
 
-    async def rested(self, controller: str, key: str) -> Json:
-        """The key's status once no pass is under way or due, so that the next change gets one of its own."""
+    async def idle(self, controller: str, key: str) -> Json:
+        """Wait until the key has no pass running or due, and return its status."""
         status: Json = {}
 
-        async def at_rest() -> bool:
+        async def is_idle() -> bool:
             status.update(await read_status(self.client, "longwatch", controller, key) or {})
             return bool(status.get("recent")) and not status["running"] and not status["pending"]
 
-        if not await _watch_for(at_rest, True):
-            self.claim(f"{controller} {key} comes to rest", False)
+        if not await _watch_for(is_idle, True):
+            self.claim(f"{controller} {key} becomes idle", False)
         return status
 
     async def explain(self, controller: str, key: str, last: int = 1) -> None:
-        """Show the key's latest passes that wrote something, or else its latest, and what woke them."""
-        status = await self.rested(controller, key)
+        """Show what caused the key's latest passes, preferring those that wrote something."""
+        status = await self.idle(controller, key)
         self.say(f"Why longwatch/{controller}/{key} ran, from its `status` query:")
         passes = [each for each in status["recent"] if each["write_count"]] or status["recent"]
         for each in reversed(passes[:last]):
@@ -135,7 +149,7 @@ class Stage:
 
 
 async def exit_code(child: Child) -> int | None:
-    """How the child ended, or None if it is still running after a generous wait."""
+    """The child's exit code, or None if it is still running after two minutes."""
 
     async def ended() -> bool:
         return child.poll() is not None

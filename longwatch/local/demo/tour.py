@@ -9,15 +9,15 @@ from datetime import UTC, datetime
 from temporalio import activity
 from temporalio.worker import Worker
 
+from longwatch.controllers.clusterprofile.rules import BINDING, PROFILE
 from longwatch.kube import NODE, POD, Json, set_condition
 from longwatch.local.demo.stage import PLANNER_QUEUE, Stage
 from longwatch.local.playground import call_cloud_map
-from longwatch.rules.clusterprofile import BINDING, PROFILE
 
 
 @asynccontextmanager
 async def planner(stage: Stage) -> AsyncIterator[list[Json]]:
-    """A user's planner, which only notes the records that it is given."""
+    """A user's planner, which only collects the records that it is given."""
     records: list[Json] = []
 
     @activity.defn
@@ -29,7 +29,7 @@ async def planner(stage: Stage) -> AsyncIterator[list[Json]]:
 
 
 async def cluster_profiles(stage: Stage) -> None:
-    stage.heading("3. clusterprofile: a cluster that joins a bound set gets a ClusterProfile")
+    stage.heading("5. clusterprofile: a cluster that joins a bound set gets a ClusterProfile")
     await stage.apply("fleet")
     # On a real hub, Open Cluster Management sets this.
     bound = {"conditions": set_condition([], "Bound", True, "ClusterSetBound", now=datetime.now(UTC))}
@@ -39,14 +39,14 @@ async def cluster_profiles(stage: Stage) -> None:
         return [profile["metadata"]["name"] for profile in await stage.kube.list(PROFILE, "fleet")]
 
     await stage.claim_soon("the namespace fleet has a profile of east alone", profiles, ["east"])
-    await stage.rested("clusterprofile", "fleet")
+    await stage.idle("clusterprofile", "fleet")
     await stage.kubectl("label", "managedcluster", "west", "accelerator=gpu")
     await stage.claim_soon("now it has east and west", profiles, ["east", "west"])
     await stage.explain("clusterprofile", "fleet")
 
 
 async def skyhooks(stage: Stage) -> None:
-    stage.heading("4. skyhook: nodes that come to match a Skyhook are labelled")
+    stage.heading("6. skyhook: nodes that come to match a Skyhook are labelled")
     await stage.apply("tuning")
     await stage.kubectl("label", "nodes", "node-1", "node-2", "accelerator=gpu")
 
@@ -59,7 +59,7 @@ async def skyhooks(stage: Stage) -> None:
 
 
 async def intents(stage: Stage, records: list[Json]) -> None:
-    stage.heading("5. intent: a changed Intent reaches your planner, a Temporal activity")
+    stage.heading("7. intent: a changed Intent reaches your planner, a Temporal activity")
     await stage.apply("checkout")
 
     async def latency() -> object:
@@ -73,7 +73,7 @@ async def intents(stage: Stage, records: list[Json]) -> None:
 
 
 async def cloud_map(stage: Stage) -> None:
-    stage.heading("6. cloudmap: a new pod is registered in AWS Cloud Map (here, moto)")
+    stage.heading("8. cloudmap: a new pod is registered in AWS Cloud Map (here, moto)")
     await stage.apply("catalog")
 
     def registered() -> set[str]:
@@ -89,7 +89,7 @@ async def cloud_map(stage: Stage) -> None:
         return len(addresses) if addresses == instances else (addresses, instances)
 
     await stage.claim_soon("the service catalog lists its one pod's address", in_step, 1)
-    await stage.rested("cloudmap", "mesh/catalog")
+    await stage.idle("cloudmap", "mesh/catalog")
     await stage.kubectl("scale", "--namespace=mesh", "deployment/catalog", "--replicas=2")
     await stage.claim_soon("now it lists both pods' addresses", in_step, 2)
     await stage.explain("cloudmap", "mesh/catalog")

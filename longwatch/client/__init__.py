@@ -1,0 +1,1 @@
+"""Asking Temporal about keys and operations: signals, listings, status and the dry run."""

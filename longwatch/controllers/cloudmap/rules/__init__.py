@@ -1,0 +1,1 @@
+"""The cloudmap controller's decisions, as pure functions."""

@@ -1,0 +1,1 @@
+"""The surge controller's decisions, as pure functions."""

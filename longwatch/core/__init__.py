@@ -1,0 +1,1 @@
+"""Declarations, outcomes, keys, settings and stored formats. Nothing here does I/O."""

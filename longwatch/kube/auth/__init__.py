@@ -1,0 +1,1 @@
+"""Finds the cluster and authenticates to it: kubeconfigs, TLS and credentials."""

@@ -1,0 +1,185 @@
+"""Finds the cluster and the user as kubectl does.
+
+The `kubernetes` library's loader lets the last file's current-context win, and reads KUBECONFIG when it is
+imported. It could pick another cluster than kubectl does, so the files are read here.
+"""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import orjson
+import yaml
+
+from longwatch.kube.errors import ConfigError
+from longwatch.kube.kinds import Json
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_PATHS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+_TEXTS = (
+    *_PATHS,
+    "certificate-authority-data",
+    "client-certificate-data",
+    "client-key-data",
+    "token",
+    "username",
+    "password",
+    "server",
+    "proxy-url",
+    "tls-server-name",
+    "as",
+    "as-uid",
+    "cluster",
+    "user",
+)
+_SHAPES = dict.fromkeys(_TEXTS, str) | {
+    "exec": dict,
+    "auth-provider": dict,
+    "as-groups": list,
+    "as-user-extra": dict,
+    "extensions": list,
+}
+
+
+@dataclass(frozen=True)
+class Context:
+    """A kubeconfig's `cluster` and `user` entries, with absolute paths. `origin` names them in errors."""
+
+    origin: str
+    cluster: Json = field(repr=False)
+    user: Json = field(repr=False)
+
+
+class _TextLoader(yaml.composer.Composer, yaml.CSafeLoader):
+    """Leaves scalars as text, so that a context named `no` or `2024-01-01` keeps its name.
+
+    It parses with libyaml, from which kubectl's parser was ported, so both accept a tab in the same places.
+    The composer is Python's, which raises RecursionError on deep nesting where the C one would crash.
+    """
+
+    def __init__(self, content: bytes) -> None:
+        yaml.CSafeLoader.__init__(self, content)
+        yaml.composer.Composer.__init__(self)
+
+
+_TextLoader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+def is_true(value: object) -> bool:
+    return str(value).lower() in ("true", "yes", "y", "on")
+
+
+def load_context(kubeconfig: str | os.PathLike[str] | None, context: str | None) -> Context:
+    """Use the given file, else those in KUBECONFIG, else ~/.kube/config, else the pod's service account."""
+    listed = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
+    if kubeconfig:
+        paths = [Path(os.path.expanduser(kubeconfig))]
+    else:
+        paths = [Path(part) for part in listed.split(os.pathsep) if part and os.path.exists(part)]
+    files = [(path, _read(path)) for path in paths]
+    name = context or next((str(f["current-context"]) for _, f in files if f.get("current-context")), "")
+    contexts, clusters, users = (_merged(files, section) for section in ("context", "cluster", "user"))
+    # To kubectl, a name that is left out is the empty name, so unnamed entries refer to each other.
+    if "" in clusters:
+        contexts.setdefault("", {})
+    if not name and name not in contexts and not kubeconfig and (in_cluster := _in_cluster()):
+        return in_cluster
+    if not files:
+        raise ConfigError(
+            f"no kubeconfig at {listed}, and no service account: set KUBECONFIG or pass --kubeconfig"
+        )
+
+    where = "kubeconfig " + os.pathsep.join(map(str, paths))
+    if name not in contexts:
+        fault = f"has no context {name!r}" if name else "sets no current-context"
+        names = ", ".join(sorted(filter(None, contexts)))
+        fix = f"pass --context with one of {names}" if names else "it defines none by name, so add one"
+        raise ConfigError(f"{where} {fault}: {fix}")
+    origin = f"context {name!r} of {where}" if name else f"the unnamed context of {where}"
+    cluster, user = contexts[name].get("cluster", ""), contexts[name].get("user", "")
+    if cluster not in clusters:
+        raise ConfigError(
+            f"{origin} names cluster {cluster!r}, which is not defined: add it under `clusters`"
+        )
+    if user and user not in users:
+        raise ConfigError(f"{origin} names user {user!r}, who is not defined: add it under `users`")
+    return Context(origin, clusters[cluster], users.get(user, {}))
+
+
+def _in_cluster() -> Context | None:
+    host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT")
+    if not host or not port or not os.path.exists(SERVICE_ACCOUNT / "token"):
+        return None
+    cluster = {
+        "server": f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
+        "certificate-authority": str(SERVICE_ACCOUNT / "ca.crt"),
+        "disable-compression": True,
+    }
+    return Context("the pod's service account", cluster, {"tokenFile": str(SERVICE_ACCOUNT / "token")})
+
+
+def _read(path: Path) -> Json:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        fix = "give --kubeconfig one readable file, or list several in KUBECONFIG"
+        raise ConfigError(f"cannot read kubeconfig {path}: {error.strerror}; {fix}") from None
+    try:
+        document = _decode(content)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        # The parser's own message quotes the line, which may hold a token.
+        mark = getattr(error, "problem_mark", None)
+        place = (
+            f"line {mark.line + 1}, column {mark.column + 1}" if mark else "its encoding, which must be UTF-8"
+        )
+        raise ConfigError(f"kubeconfig {path} is not valid YAML or JSON: check {place}") from None
+    if document is None:
+        return {}
+    if not isinstance(document, dict) or document.get("kind") not in (None, "", "Config"):
+        raise ConfigError(
+            f"{path} is not a kubeconfig: it must be of kind Config, with clusters and contexts"
+        )
+    return document
+
+
+def _decode(content: bytes) -> Any:
+    try:
+        # libyaml refuses some valid JSON, such as an escaped surrogate pair.
+        return orjson.loads(content.removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError:
+        return next(yaml.load_all(content, _TextLoader), None)
+
+
+def _merged(files: list[tuple[Path, Json]], section: str) -> dict[str, Json]:
+    """The entries of a section, by name. The first file to define a name wins, with no merging."""
+    merged: dict[str, Json] = {}
+    for path, document in files:
+        entries = document.get(f"{section}s") or []
+        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+            raise ConfigError(f"kubeconfig {path}: `{section}s` must be a list of entries with a name")
+        names = [str(entry.get("name") or "") for entry in entries]
+        for name, entry in zip(names, entries, strict=True):
+            if names.count(name) > 1:
+                raise ConfigError(f"kubeconfig {path} defines {section} {name!r} twice: remove one")
+            merged.setdefault(name, _checked(entry.get(section) or {}, path, f"{section} {name!r}"))
+    return merged
+
+
+def _checked(entry: object, path: Path, what: str) -> Json:
+    if not isinstance(entry, dict):
+        raise ConfigError(f"kubeconfig {path}: {what} must be a map")
+    entry = {key: value for key, value in entry.items() if value not in (None, "")}
+    for key, shape in _SHAPES.items():
+        if key in entry and not isinstance(entry[key], shape):
+            expected = {str: "text", dict: "a map", list: "a list"}[shape]
+            raise ConfigError(f"kubeconfig {path}: `{key}` of {what} must be {expected}")
+    folder = os.path.dirname(os.path.abspath(path))
+    entry |= {key: os.path.join(folder, entry[key]) for key in _PATHS if key in entry}
+    command = str(entry.get("exec", {}).get("command") or "")
+    if os.sep in command:
+        entry["exec"] = {**entry["exec"], "command": os.path.join(folder, command)}
+    return entry

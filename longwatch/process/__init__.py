@@ -1,0 +1,1 @@
+"""What a long-running process needs: connections, probes, metrics, logs and shutdown."""

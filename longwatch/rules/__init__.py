@@ -1,1 +1,0 @@
-"""Each controller's resource models and pure decisions. No I/O, no Temporal."""
