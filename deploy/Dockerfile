@@ -1,4 +1,4 @@
-# From the top of the checkout: docker build -f deploy/Dockerfile -t REGISTRY/longwatch:0.1.0 .
+# From the top of the checkout: docker build -f deploy/Dockerfile -t REGISTRY/longwatch:0.2.0 .
 ARG PYTHON_IMAGE=python:3.13-slim
 
 FROM ${PYTHON_IMAGE} AS build
@@ -9,7 +9,15 @@ COPY longwatch longwatch
 RUN python -m venv /opt/longwatch \
  && /opt/longwatch/bin/pip install --no-cache-dir --constraint requirements-dev.txt '.[aws]'
 
+# Temporal's CLI, which is also the server of --embedded-temporal. It comes from conda-forge, in the version
+# that the tests ran with.
+FROM build AS temporal
+RUN /opt/longwatch/bin/pip install --no-cache-dir --constraint requirements-dev.txt py-rattler \
+ && /opt/longwatch/bin/python -c \
+    "import shutil; from longwatch.local.binaries import find_binary; shutil.copy(find_binary('temporal'), '/temporal')"
+
 FROM ${PYTHON_IMAGE}
+COPY --from=temporal /temporal /usr/local/bin/temporal
 COPY --from=build /opt/longwatch /opt/longwatch
 # The user has no entry in /etc/passwd, and so no home of its own.
 ENV PATH=/opt/longwatch/bin:$PATH HOME=/tmp PYTHONUNBUFFERED=1

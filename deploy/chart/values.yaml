@@ -1,10 +1,11 @@
-# Required: built-in names, `all`, or module:name for your own. They write to the cluster, so there is no default.
+# Required: built-in names, or module:name for your own. `all` means every built-in except rollout.
+# Controllers write to the cluster, so there is no default.
 controllers: []
 # The task queue, and the prefix of workflow ids. Installations that share a Temporal namespace each need their own.
 instance: longwatch
 # Limit the instance, and its rights, to these existing namespaces. Empty means the whole cluster.
 namespaces: []
-# Any other flag of the watcher and the worker, the controllers' own included, such as {cooldown: 30s, log-level: debug}.
+# Other flags for the watcher and the worker, including controllers' settings, such as {cooldown: 30s, log-level: debug}.
 # The two bind addresses come from probes.port and metrics.port instead.
 flags: {}
 
@@ -19,7 +20,7 @@ image:
 imagePullSecrets: []
 
 temporal:
-  # Required, as host:port, unless addressSecret holds it.
+  # Your Temporal service, as host:port, unless addressSecret holds it. With neither, see `embedded`.
   address: ""
   addressSecret: {name: "", key: address}
   namespace: default
@@ -33,6 +34,27 @@ temporal:
     caSecret: {name: "", key: ca.crt}
     # For mTLS: a Secret with tls.crt and tls.key, as `kubectl create secret tls` and cert-manager make.
     clientSecret: {name: ""}
+  # The module:name of your own codec, interceptors or tracing, which must be in the image.
+  plugins: []
+  # One pod that runs the watcher, the worker and a Temporal server on SQLite. Read docs/embedded-temporal.md.
+  # The pod takes the values under `worker`, with at most one replica, and none of those under `watcher`.
+  embedded:
+    # auto is on when no address is set. With false, a missing address is an error.
+    enabled: auto
+    size: 10Gi
+    # By default the cluster's default class. It must be block storage, not NFS.
+    storageClass: ""
+    # Use this PersistentVolumeClaim instead of creating one.
+    existingClaim: ""
+    # For all three, in place of worker.resources.
+    resources:
+      requests: {cpu: 250m, memory: 768Mi}
+      limits: {memory: 3Gi}
+
+# Before an upgrade, replay the open workflows against the new image, and stop if any would get stuck.
+replayBeforeUpgrade:
+  enabled: false
+  timeout: 5m
 
 watcher:
   replicas: 2
@@ -100,7 +122,7 @@ worker:
     capabilities: {drop: [ALL]}
   volumes: []
   volumeMounts: []
-  # A worker gives the steps under way 20 s to finish, and then has to report on them.
+  # A worker gives the steps under way 20 s to finish, and then needs time to report their results.
   terminationGracePeriodSeconds: 40
 
 rbac:
@@ -120,12 +142,25 @@ metrics:
     enabled: false
     interval: 30s
     labels: {}
+  # The alerts of files/alerts.yaml. Needs the Prometheus Operator.
+  prometheusRule:
+    enabled: false
+    labels: {}
+    # The names of alerts to leave out.
+    disabled: []
+    # Label matchers for this release's series, such as job="pods", app="longwatch". By default the ServiceMonitor's.
+    selector: ""
+  # files/dashboard.json in a ConfigMap, for Grafana's sidecar to load.
+  dashboard:
+    enabled: false
+    # By default {grafana_dashboard: "1"}.
+    labels: {}
 
-# A drain then takes one replica of each half at a time.
+# With this, a drain evicts one watcher and one worker at a time.
 podDisruptionBudget:
   enabled: true
 
-# Lets nothing in but scrapes from these peers. Outgoing traffic stays open.
+# Blocks all incoming traffic except scrapes from these peers. Outgoing traffic stays open.
 networkPolicy:
   enabled: false
   metricsFrom: []

@@ -21,7 +21,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- end }}
 
-{{/* The next three take (list $ half), where a half is "watcher" or "worker". */}}
+{{/* The next three take (list $ component), where the component is "watcher", "worker", "run" or "replay". */}}
 {{- define "longwatch.halfSelector" -}}
 {{ include "longwatch.selector" (first .) }}
 app.kubernetes.io/component: {{ last . }}
@@ -61,6 +61,10 @@ app.kubernetes.io/component: {{ last . }}
 
 {{- define "longwatch.flags" -}}
 {{- $controllers := required "set controllers, as in --set 'controllers={cordon,surge}'" (join "," .Values.controllers) -}}
+{{- if has "rollout" .Values.controllers -}}
+{{- $_ := required "rollout needs flags.rollout-agent-image" (get .Values.flags "rollout-agent-image") -}}
+{{- if .Values.namespaces }}{{ fail "rollout cannot run with namespaces, because a drain must see every pod" }}{{ end -}}
+{{- end -}}
 - {{ print "--controllers=" $controllers | quote }}
 - {{ print "--instance=" .Values.instance | quote }}
 {{- with .Values.namespaces }}
@@ -77,9 +81,13 @@ app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
 {{- define "longwatch.temporalEnv" -}}
+{{- $embedded := include "longwatch.embedded" . -}}
+{{- with .Values.temporal -}}
 {{- $tls := .tls -}}
 - name: TEMPORAL_ADDRESS
-{{- if and .address .addressSecret.name }}
+{{- if $embedded }}
+  value: 127.0.0.1:7233
+{{- else if and .address .addressSecret.name }}
 {{- fail "set temporal.address or temporal.addressSecret.name, not both" }}
 {{- else if .addressSecret.name }}
   valueFrom:
@@ -111,5 +119,10 @@ app.kubernetes.io/component: {{ last . }}
   value: /etc/longwatch/temporal-client/tls.crt
 - name: TEMPORAL_TLS_CLIENT_KEY_PATH
   value: /etc/longwatch/temporal-client/tls.key
+{{- end }}
+{{- with .plugins }}
+- name: LONGWATCH_TEMPORAL_PLUGIN
+  value: {{ join "," . | quote }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -6,7 +6,7 @@ metadata:
   namespace: {{ quote .Release.Namespace }}
   labels: {{- include "longwatch.labels" . | nindent 4 }}
 spec:
-  # Every replica has figures of its own, and one that is not ready has the most to tell.
+  # Each replica has its own metrics, and those of one that is not ready matter most.
   clusterIP: None
   publishNotReadyAddresses: true
   selector: {{- include "longwatch.selector" . | nindent 4 }}

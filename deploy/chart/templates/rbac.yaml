@@ -2,7 +2,10 @@
 {{- $chosen := list }}
 {{- range .Values.controllers }}
 {{- if eq . "all" }}
-{{- range $builtIn }}{{ $chosen = append $chosen . }}{{ end }}
+{{- /* `all` never grows, so that an upgrade starts nothing new. */}}
+{{- range list "cloudmap" "clusterprofile" "cordon" "intent" "skyhook" "surge" }}
+{{- $chosen = append $chosen (get $builtIn .) }}
+{{- end }}
 {{- else if hasKey $.Values.rbac.declared . }}
 {{- $chosen = append $chosen (get $.Values.rbac.declared .) }}
 {{- else if hasKey $builtIn . }}
@@ -16,8 +19,10 @@
 
 {{- range $half := list "watcher" "worker" }}
 {{- $this := list $ $half }}
+{{- /* The embedded mode has one pod, whose account is the worker's and gets the roles of both. */}}
+{{- $holder := include "longwatch.embedded" $ | empty | ternary $half "worker" }}
 {{- $account := (get $.Values $half).serviceAccount }}
-{{- if $account.create }}
+{{- if and $account.create (eq $holder $half) }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -31,9 +36,9 @@ metadata:
 {{- end }}
 
 {{- if $.Values.rbac.create }}
-{{- /* Work carries the uid of kube-system as the identity of its cluster. */}}
+{{- /* Every process reads the uid of kube-system, which identifies its cluster. */}}
 {{- $wide := list (dict "apiGroups" (list "") "resources" (list "namespaces") "verbs" (list "get") "resourceNames" (list "kube-system")) }}
-{{- $within := list }}
+{{- $roles := dict }}
 {{- range $chosen }}
 {{- $rights := get . $half | default dict }}
 {{- if $.Values.namespaces }}
@@ -41,16 +46,22 @@ metadata:
 {{- range $rights.ownNamespaces }}
 {{- $wide = append $wide (merge (dict "resourceNames" $.Values.namespaces) .) }}
 {{- end }}
-{{- $within = concat $within ($rights.namespaced | default list) }}
+{{- range $namespace := empty $rights.namespaced | ternary list $.Values.namespaces }}
+{{- $_ := set $roles $namespace (concat (get $roles $namespace | default list) $rights.namespaced) }}
+{{- end }}
 {{- else }}
 {{- $wide = concat $wide ($rights.cluster | default list) ($rights.allNamespaces | default list) ($rights.namespaced | default list) }}
 {{- end }}
+{{- range $rights.inOneNamespace }}
+{{- $namespace := include "longwatch.text" (get $.Values.flags (.flag | default "") | default .namespace) }}
+{{- $_ := set $roles $namespace (concat (get $roles $namespace | default list) .rules) }}
+{{- end }}
 {{- end }}
 
-{{- /* With the namespace, since releases of one name may live in several. */}}
+{{- /* The name includes the namespace, because several namespaces may have a release of this name. */}}
 {{- $name := printf "%s-%s-%s" (include "longwatch.fullname" $) $half $.Release.Namespace }}
-{{- /* The ClusterRole, as the namespace "", and then the Roles. */}}
-{{- range $namespace := concat (list "") (empty $within | ternary list $.Values.namespaces) }}
+{{- /* The namespace "" stands for the ClusterRole. */}}
+{{- range $namespace, $rules := set $roles "" $wide }}
 {{- $kind := empty $namespace | ternary "ClusterRole" "Role" }}
 {{- $metadata := dict "name" $name "labels" (include "longwatch.halfLabels" $this | fromYaml) }}
 {{- if $namespace }}{{ $_ := set $metadata "namespace" $namespace }}{{ end }}
@@ -58,7 +69,7 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}
 metadata: {{- toYaml $metadata | nindent 2 }}
-rules: {{- empty $namespace | ternary $wide $within | uniq | toYaml | nindent 2 }}
+rules: {{- $rules | uniq | toYaml | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
@@ -66,7 +77,7 @@ metadata: {{- toYaml $metadata | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ quote $name }}}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "longwatch.serviceAccount" $this | quote }}
+    name: {{ include "longwatch.serviceAccount" (list $ $holder) | quote }}
     namespace: {{ quote $.Release.Namespace }}
 {{- end }}
 {{- end }}
