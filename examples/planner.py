@@ -21,7 +21,7 @@ class Planner:
 
     @activity.defn(name="plan_intent")
     async def plan_intent(self, record: dict[str, Any]) -> None:
-        """Returning acknowledges the record. Raising has Longwatch try again."""
+        """Returning acknowledges the record. If this raises, Longwatch tries again."""
         key = record["key"]
         if key in self.latest and record["sequence"] <= self.latest[key]["sequence"]:
             return
@@ -32,6 +32,10 @@ class Planner:
             verb = "steer" if record["actively_managed"] else "observe"
             target = f"{record['target_kind']} {record['target_key']}"
             print(f"{key}: {verb} {target} towards {record['objectives']}", flush=True)
+            # These fields are there only if Longwatch runs with --intent-observe.
+            if "pods" in record:
+                ready = sum(pod["ready"] for pod in record["pods"].values())
+                print(f"{key}: {ready} pods are ready; profiles: {list(record['profiles'])}", flush=True)
 
 
 async def main(task_queue: str = "planner") -> None:

@@ -1,13 +1,14 @@
-"""A pass in several steps. A canary's image goes to the stable Deployment after it has baked for a while."""
+"""A small operation. A canary's image goes to the stable Deployment after it has baked for a while."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
 from pydantic import Field
 from temporalio import workflow
 
-from longwatch import Context, Controller, Done, Gone, KeyWorkflow, Outcome, Right, Settings, Watch
-from longwatch.kube import DEPLOYMENT, Json, labels_of
+from longwatch import Context, Controller, Done, Gone, KeyWorkflow, Operation, Outcome, Right, Settings, Watch
+from longwatch.kube import DEPLOYMENT, Conflict, Json, NotFound, labels_of
 
 CANARY_OF = "example.com/canary-of"
 BAKING = "example.com/baking"
@@ -19,7 +20,7 @@ class CanarySettings(Settings):
 
 @dataclass(frozen=True)
 class Promotion:
-    """The plan. It stays in the workflow's history, so it holds names and no whole objects."""
+    """The operation's input. It stays in the history, so it holds names and no whole objects."""
 
     stable: str
     stable_uid: str
@@ -35,17 +36,28 @@ class Finding:
 
 
 @workflow.defn
+class Promote(Operation[Promotion]):
+    async def perform(self, promotion: Promotion) -> None:
+        try:
+            await self.write(announce, promotion)
+            await self.sleep(promotion.bake_time, summary="Let the canary bake")
+            await self.write(promote, promotion)
+        finally:
+            await self.write(withdraw_announcement, promotion)
+
+
+@workflow.defn
 class CanaryWorkflow(KeyWorkflow):
     async def reconcile(self) -> Outcome:
         found = await self.read(inspect_canary)
         if not found.is_canary:
             return Gone()
-        if not found.promotion:
-            return Done("nothing to promote")
-        await self.write(announce, found.promotion)
-        await self.sleep(found.promotion.bake_time, summary="Let the canary bake")
-        promoted = await self.write(promote, found.promotion, rereads=True)
-        return Done("promoted" if promoted else "not promoted: things changed during the bake")
+        # The item is the stable Deployment, so two canaries of it take turns.
+        namespace = self.key.partition("/")[0]
+        wanted = {f"{namespace}/{found.promotion.stable}": found.promotion} if found.promotion else {}
+        # A canary that turns unhealthy is no longer wanted, which ends its bake.
+        states = await self.operate(Promote, wanted, limit=1, cancel_unwanted=True)
+        return Done("baking" if states.running else "nothing to promote")
 
 
 async def inspect_canary(ctx: Context) -> Finding:
@@ -61,21 +73,27 @@ async def inspect_canary(ctx: Context) -> Finding:
     )
 
 
-async def announce(ctx: Context, plan: Promotion) -> None:
-    patch = {"metadata": {"annotations": {BAKING: plan.image}}}
-    await ctx.kube.patch(DEPLOYMENT, plan.stable, ctx.namespace, patch, uid=plan.stable_uid)
+async def announce(ctx: Context, promotion: Promotion) -> None:
+    await patch_stable(ctx, promotion, {"metadata": {"annotations": {BAKING: promotion.image}}})
 
 
-async def promote(ctx: Context, plan: Promotion) -> bool:
-    # The plan is as old as the wait, so its grounds are read again.
-    holds = (await inspect_canary(ctx)).promotion == plan
-    patch: Json = {"metadata": {"annotations": {BAKING: None}}}
-    if holds:
-        patch["spec"] = {
-            "template": {"spec": {"containers": [{"name": plan.container, "image": plan.image}]}}
-        }
-    await ctx.kube.patch(DEPLOYMENT, plan.stable, ctx.namespace, patch, type="strategic", uid=plan.stable_uid)
-    return holds
+async def promote(ctx: Context, promotion: Promotion) -> None:
+    # The input is as old as the bake, so the step checks that it still holds.
+    if (await inspect_canary(ctx)).promotion == promotion:
+        pod = {"containers": [{"name": promotion.container, "image": promotion.image}]}
+        await patch_stable(ctx, promotion, {"spec": {"template": {"spec": pod}}})
+
+
+async def withdraw_announcement(ctx: Context, promotion: Promotion) -> None:
+    await patch_stable(ctx, promotion, {"metadata": {"annotations": {BAKING: None}}})
+
+
+async def patch_stable(ctx: Context, promotion: Promotion, patch: Json) -> None:
+    # A Deployment that was deleted or replaced has nothing of ours on it.
+    with suppress(Conflict, NotFound):
+        await ctx.kube.patch(
+            DEPLOYMENT, promotion.stable, ctx.namespace, patch, type="strategic", uid=promotion.stable_uid
+        )
 
 
 def container(deployment: Json) -> Json:
@@ -93,7 +111,8 @@ controller = Controller(
     "canary",
     watches=[Watch(DEPLOYMENT, label_selector=CANARY_OF)],
     workflow=CanaryWorkflow,
-    steps=[inspect_canary, announce, promote],
+    operations=[Promote],
+    steps=[inspect_canary, announce, promote, withdraw_announcement],
     rights=[Right(DEPLOYMENT, "get patch")],
     settings=CanarySettings(),
 )

@@ -1,5 +1,5 @@
 # An Intent for the intent controller. `longwatch describe intent default/checkout` shows its record.
-# Longwatch looks up neither the target nor the KPIProfiles: they are the planner's business.
+# The target and the KPIProfiles need not exist, since Longwatch reads them only with --intent-observe.
 apiVersion: ido.intel.com/v1alpha1
 kind: Intent
 metadata:

@@ -1,7 +1,6 @@
 """An operator. Each Website gets a Deployment, a Service, and an entry in its namespace's directory."""
 
 from datetime import UTC, datetime
-from typing import Any
 
 from longwatch import Context, Controller, Done, Gone, Outcome, Right, Watch
 from longwatch.kube import (
@@ -9,19 +8,18 @@ from longwatch.kube import (
     DEPLOYMENT,
     EVENT,
     SERVICE,
+    Finalizer,
     Json,
     Kind,
     Model,
     Resource,
-    add_finalizer,
     owner_reference,
     parse,
-    remove_finalizer,
     set_condition,
 )
 
 WEBSITE = Kind("example.com/v1", "Website", "websites")
-FINALIZER = "example.com/directory"
+FINALIZER = Finalizer(WEBSITE, "example.com/directory")
 DIRECTORY = "websites"
 
 
@@ -40,16 +38,13 @@ class Website(Resource):
 
 
 async def reconcile(ctx: Context) -> Outcome:
-    site = await ctx.kube.get(WEBSITE, ctx.name, ctx.namespace, model=Website)
-    if not site:
-        return Gone()
-    if site.metadata.deletion_timestamp:
+    async def clean_up(_: Json) -> None:
         # Kubernetes collects the children. The directory is shared, so its entry is ours to remove.
         await set_directory_entry(ctx, None)
-        await remove_finalizer(ctx.kube, WEBSITE, site, FINALIZER)
+
+    site = await FINALIZER.get(ctx.kube, ctx.name, ctx.namespace, clean_up=clean_up, model=Website)
+    if not site:
         return Gone()
-    if written := await add_finalizer(ctx.kube, WEBSITE, site, FINALIZER):
-        site = parse(Website, written)
 
     deployment = await ensure_child(ctx, site, DEPLOYMENT, deployment_spec(site))
     service = await ensure_child(ctx, site, SERVICE, {"selector": labels(site), "ports": [{"port": 80}]})
@@ -62,7 +57,7 @@ async def reconcile(ctx: Context) -> Outcome:
 
 
 async def ensure_child(ctx: Context, site: Website, kind: Kind, spec: Json) -> Json | None:
-    """The child, written only if it differs. None if its name is someone else's."""
+    """The child, written only if it differs. None if someone else's object has its name."""
     metadata = {"name": ctx.name, "namespace": ctx.namespace, "ownerReferences": [owner_reference(site)]}
     child = await ctx.kube.get(kind, ctx.name, ctx.namespace)
     if child:
@@ -70,10 +65,8 @@ async def ensure_child(ctx: Context, site: Website, kind: Kind, spec: Json) -> J
         if not any(owner.uid == site.metadata.uid for owner in owners):
             await ctx.fault(site, "NameTaken", f"{kind.name} {ctx.name} does not belong to this Website")
             return None
-        if covers(child["spec"], spec):
-            return child
         metadata["uid"] = child["metadata"]["uid"]
-    return await ctx.kube.apply(kind, {"metadata": metadata, "spec": spec})
+    return await ctx.kube.apply(kind, {"metadata": metadata, "spec": spec}, only_if_changed=True)
 
 
 async def set_directory_entry(ctx: Context, url: str | None) -> None:
@@ -121,15 +114,6 @@ def deployment_spec(site: Website) -> Json:
         "selector": {"matchLabels": labels(site)},
         "template": {"metadata": {"labels": labels(site)}, "spec": pod},
     }
-
-
-def covers(actual: Any, wanted: Any) -> bool:
-    """Whether `actual` holds all of `wanted`. The server adds defaults, so equality would never hold."""
-    if isinstance(wanted, dict):
-        return isinstance(actual, dict) and all(covers(actual.get(key), wanted[key]) for key in wanted)
-    if isinstance(wanted, list):
-        return all(any(covers(item, one) for item in actual or ()) for one in wanted)
-    return bool(actual == wanted)
 
 
 controller = Controller(
