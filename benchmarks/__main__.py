@@ -16,7 +16,19 @@ import click
 import uvloop
 from temporalio.api.workflowservice.v1 import GetSystemInfoRequest
 
-from benchmarks import cordon, costs, keys, machine, nodes, pods, profiles
+from benchmarks import (
+    budgets,
+    cordon,
+    costs,
+    isolation,
+    keys,
+    machine,
+    nodes,
+    operations,
+    pods,
+    profiles,
+    workers,
+)
 from benchmarks.bench import Bench, Options, fresh_bench
 from benchmarks.results import NotDone, Result, render
 from longwatch.local.errors import StackError
@@ -30,7 +42,14 @@ GROUPS = [
     {"skyhook": nodes.settled_pass, "heartbeats": nodes.heartbeats, "sentinel": nodes.update_storm},
     {"profiles": profiles.creation, "status": profiles.status_change},
     {"costs": costs.per_pass, "failover": keys.failover},
-    {"sizing": keys.sizing, "restart": keys.restart},
+    {"sizing": keys.sizing, "restart": keys.restart, "sweep": keys.sweep},
+    {"cpu": workers.cpu_per_pass},
+    {"scale-out": workers.scale_out},
+    {"budgets": budgets.one_cordon},
+    {"hung-steps": isolation.hung_steps},
+    {"hung-requests": isolation.hung_requests},
+    {"wait": operations.reaction, "waits": operations.many_waits},
+    {"long-wait": operations.long_wait},
 ]
 NAMES = [name for group in GROUPS for name in group]
 
@@ -38,7 +57,7 @@ NAMES = [name for group in GROUPS for name in group]
 @click.command()
 @click.option("--only", metavar="NAME,...", help=f"Run only these of: {', '.join(NAMES)}.")
 @click.option("--limit", is_flag=True, help="Also watch 5,000 nodes and 150,000 pods.")
-@click.option("--whole-sweep", is_flag=True, help="Follow the sweep after a restart to its last key.")
+@click.option("--whole-sweep", is_flag=True, help="Follow a sweep to its last key.")
 @click.option(
     "--scale",
     type=click.FloatRange(0, 5, min_open=True),
@@ -65,7 +84,9 @@ def main(
     """Benchmark Longwatch on the local stack. Exits with 1 if a target is missed or a scenario fails."""
     if not sys.platform.startswith("linux"):
         raise click.ClickException("the benchmarks read CPU time and memory from /proc, so they need Linux")
-    chosen = set(NAMES) - {"limit"} if only is None else {name.strip() for name in only.split(",")}
+    chosen = (
+        set(NAMES) - {"limit", "long-wait"} if only is None else {name.strip() for name in only.split(",")}
+    )
     if unknown := chosen - set(NAMES):
         raise click.UsageError(f"no scenario is called {min(unknown)!r}; choose from {', '.join(NAMES)}")
     py_spy = shutil.which("py-spy") or shutil.which("py-spy", path=Path(sys.executable).parent)

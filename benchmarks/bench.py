@@ -1,8 +1,10 @@
 """One local stack, the processes under test on it, and the accounts of a measured turn."""
 
 import asyncio
+import compileall
 import itertools
 import os
+import shutil
 import sys
 import time
 from collections import Counter
@@ -19,12 +21,14 @@ from benchmarks import machine
 from benchmarks.bare import Api, each
 from benchmarks.observing import counts_by
 from benchmarks.processes import Process
-from benchmarks.results import Result
+from benchmarks.results import Result, require
 from longwatch.kube import Kind
+from longwatch.local.processes import run
 from longwatch.local.stack import Stack
 
 Made = TypeVar("Made")
 
+_ROOT, _RELEASE = Path(__file__).parent.parent, "d987844"
 _SERVERS = {"Temporal": "temporal", "API server": "kube-apiserver", "etcd": "etcd"}
 _WRITES = ("POST", "PUT", "PATCH", "APPLY", "DELETE")
 _QUIET_CORES, _QUIET_FOR, _QUIET_PATIENCE = 0.15, 0.3, 30
@@ -67,10 +71,15 @@ class Bench:
             self._made[make] = await make(self)
         return cast(Made, self._made[make])
 
-    async def longwatch(self, verb: str, controllers: str, instance: str, **env: str) -> Process:
+    async def longwatch(
+        self, verb: str, controllers: str, instance: str, *, released: bool = False, **env: str
+    ) -> Process:
+        """`released` runs 0.1.0 in place of this checkout."""
         name = "Longwatch" if verb == "run" else verb
         arguments = ["longwatch", verb, "--controllers", controllers, "--instance", instance]
-        process = self._launch(name, arguments, env)
+        process = self._launch(
+            name, arguments, env, await self.once(_check_out_release) if released else _ROOT
+        )
         if self.options.profile and self.options.py_spy:
             await asyncio.sleep(0.2)  # py-spy gives up on an interpreter that has not started yet.
             file = self.options.profile / f"{self.unique(f'{self.result.scenario}-{verb}')}.folded"
@@ -80,6 +89,9 @@ class Bench:
     def kopf(self, module: str, **env: str) -> Process:
         flags = ["--standalone", "--all-namespaces", "--quiet"]
         return self._launch("kopf", ["kopf", "run", *flags, "--module", f"benchmarks.{module}"], env)
+
+    def bare(self, scenario: str, instance: str) -> Process:
+        return self._launch("bare", ["benchmarks.bare_temporal", scenario, instance], {})
 
     def stop_processes(self) -> None:
         while self.processes:
@@ -130,9 +142,11 @@ class Bench:
             text = await answer.text()
         return counts_by(text, "service_requests", "operation", service_name="frontend", namespace="default")
 
-    def _launch(self, name: str, arguments: list[str], env: dict[str, str]) -> Process:
+    def _launch(self, name: str, arguments: list[str], env: dict[str, str], folder: Path = _ROOT) -> Process:
         log = self.stack.directory / f"{self.unique(name)}.log"
-        self.processes.append(Process(name, [sys.executable, "-m", *arguments], self.stack.env() | env, log))
+        self.processes.append(
+            Process(name, [sys.executable, "-m", *arguments], self.stack.env() | env, log, folder)
+        )
         return self.processes[-1]
 
     def _cpu(self) -> Counter[str]:
@@ -141,6 +155,17 @@ class Bench:
         for process in self.processes:
             seconds.update({process.name: process.cpu_seconds()})
         return seconds
+
+
+async def _check_out_release(bench: Bench) -> Path:
+    archive = bench.stack.directory / "release.tar"
+    done = run(
+        ["git", "-C", str(_ROOT), "archive", f"--output={archive}", _RELEASE], env=os.environ, timeout=60
+    )
+    require(done.returncode == 0, f"0.1.0 is commit {_RELEASE}, which this clone lacks: {done.stderr}")
+    shutil.unpack_archive(archive, archive.with_suffix(""))
+    compileall.compile_dir(archive.with_suffix(""), quiet=1)
+    return archive.with_suffix("")
 
 
 @asynccontextmanager

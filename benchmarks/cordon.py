@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from statistics import median
 
 from benchmarks.bare import Json, each
@@ -11,8 +12,8 @@ from benchmarks.objects import GROUP, HOST, TEAM, add_nodes, add_pods, node_name
 from benchmarks.observing import watching
 from benchmarks.results import Figure, require
 from benchmarks.seeding import create, create_namespaces, path, remove_all
+from longwatch.controllers.eviction import EVICTION_AUTOSCALER
 from longwatch.kube import NODE, POD, POD_DISRUPTION_BUDGET, find_condition
-from longwatch.rules.eviction import EVICTION_AUTOSCALER
 
 _PODS_PER_NODE, _TEAMS, _WARM_UP = 5, 10, 3
 
@@ -30,49 +31,47 @@ async def one_node(bench: Bench) -> list[Figure]:
             await asyncio.sleep(0.1)  # The pass goes on after its pods are marked.
         return 1000 * median(seconds)
 
-    ours, theirs = await _in_turns(bench, count, one_by_one)
-    return [Figure(f"Cordon until its 5 pods are marked, median of {count}", "ms", ours, 2.5, "kopf", theirs)]
+    return await _in_turns(
+        bench, count, one_by_one, f"Cordon until its 5 pods are marked, median of {count}", "ms", 1.4
+    )
 
 
 async def many_nodes(bench: Bench) -> list[Figure]:
     count = bench.scaled(200)
-    ours, theirs = await _in_turns(bench, count, lambda cordon: cordon(range(count)))
     work = f"{count} nodes cordoned at once, {count * _PODS_PER_NODE:,} pods"
-    return [Figure(work, "s", ours, 2.5, "kopf", theirs)]
+    return await _in_turns(bench, count, lambda cordon: cordon(range(count)), work, "s", 1.3)
 
 
 async def _in_turns(
-    bench: Bench, count: int, measure: Callable[[Cordon], Awaitable[float]]
-) -> tuple[list[float], list[float]]:
-    await bench.once(_add_teams)
-    samples: dict[str, list[float]] = {"Longwatch": [], "kopf": []}
+    bench: Bench,
+    count: int,
+    measure: Callable[[Cordon], Awaitable[float]],
+    work: str,
+    unit: str,
+    target: float,
+) -> list[Figure]:
+    await bench.once(add_teams)
+    samples: dict[str, list[float]] = {"Longwatch": [], "kopf": [], "bare": []}
     for _ in bench.rounds:
         for side in samples:
             samples[side].append(await _turn(bench, side, count, measure))
-    return samples["Longwatch"], samples["kopf"]
+    return [
+        Figure(work, unit, samples["Longwatch"], target, "kopf", samples["kopf"]),
+        Figure("The same", unit, samples["Longwatch"], None, "a bare Temporal program", samples["bare"]),
+    ]
 
 
 async def _turn(bench: Bench, side: str, count: int, measure: Callable[[Cordon], Awaitable[float]]) -> float:
-    await remove_all(bench, NODE, POD)
-    nodes, instance = await add_nodes(bench, range(count + _WARM_UP)), bench.unique("cordon")
-    pods = await add_pods(
-        bench,
-        range(len(nodes) * _PODS_PER_NODE),
-        lambda n: {HOST: n % len(nodes), TEAM: n % len(nodes) % _TEAMS, GROUP: 0},
-    )
-    if side == "kopf":
-        bench.kopf("kopf_cordon")
-    else:
-        await (await bench.longwatch("run", "cordon", instance)).ready()
-    before = await bench.writes_to(EVICTION_AUTOSCALER)
-    async with watching(bench.api, path(POD), _is_marked) as marked:
-
-        async def cordon(numbers: Sequence[int]) -> float:
-            started, patch = time.perf_counter(), {"spec": {"unschedulable": True}}
-            await each(numbers, lambda n: bench.api.patch(path(NODE, None, node_name(n)), patch))
-            return await marked.last_of([pod for n in numbers for pod in pods[n :: len(nodes)]]) - started
-
-        for node in range(count, len(nodes)):
+    nodes, instance = range(count + _WARM_UP), bench.unique("cordon")
+    async with cordoning(bench, len(nodes)) as cordon:
+        if side == "kopf":
+            bench.kopf("kopf_cordon")
+        elif side == "bare":
+            await bench.bare("cordon", instance).ready()
+        else:
+            await (await bench.longwatch("run", "cordon", instance)).ready()
+        before = await bench.writes_to(EVICTION_AUTOSCALER)
+        for node in nodes[count:]:
             await cordon([node])
         async with bench.turn(side):
             figure = await measure(cordon)
@@ -80,9 +79,27 @@ async def _turn(bench: Bench, side: str, count: int, measure: Callable[[Cordon],
     told = await bench.writes_to(EVICTION_AUTOSCALER) - before
     require(told >= len(nodes), f"{side} wrote lastEviction {told} times for {len(nodes)} nodes")
     bench.stop_processes()
-    if side != "kopf":
-        await bench.terminate(f"{instance}/cordon/{node}" for node in nodes)
+    if side == "Longwatch":
+        await bench.terminate(f"{instance}/cordon/{node_name(node)}" for node in nodes)
     return figure
+
+
+@asynccontextmanager
+async def cordoning(bench: Bench, count: int) -> AsyncIterator[Cordon]:
+    """Replace all nodes with `count` new ones, each with its pods."""
+    await remove_all(bench, NODE, POD)
+    await add_nodes(bench, range(count))
+    pods = await add_pods(
+        bench, range(count * _PODS_PER_NODE), lambda n: {HOST: n % count, TEAM: n % count % _TEAMS, GROUP: 0}
+    )
+    async with watching(bench.api, path(POD), _is_marked) as marked:
+
+        async def cordon(numbers: Sequence[int]) -> float:
+            started, patch = time.perf_counter(), {"spec": {"unschedulable": True}}
+            await each(numbers, lambda n: bench.api.patch(path(NODE, None, node_name(n)), patch))
+            return await marked.last_of([pod for n in numbers for pod in pods[n::count]]) - started
+
+        yield cordon
 
 
 def _is_marked(pod: Json) -> bool:
@@ -90,7 +107,7 @@ def _is_marked(pod: Json) -> bool:
     return bool(found and found["status"] == "True")
 
 
-async def _add_teams(bench: Bench) -> None:
+async def add_teams(bench: Bench) -> None:
     budget = {"minAvailable": 1, "selector": {"matchLabels": {"app": "app-0000"}}}
     autoscaler = {"targetKind": "deployment", "targetName": "app"}
     for namespace in map(team, range(_TEAMS)):

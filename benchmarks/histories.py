@@ -47,11 +47,19 @@ def cost_of(events: Sequence[HistoryEvent]) -> dict[str, int]:
         "activities": kinds[EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED],
         "continue-as-new": kinds[EventType.EVENT_TYPE_WORKFLOW_EXECUTION_CONTINUED_AS_NEW],
     }
+    starts = kinds[EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED] - billed["continue-as-new"]
     return {
-        "starts": kinds[EventType.EVENT_TYPE_WORKFLOW_EXECUTION_STARTED] - billed["continue-as-new"],
+        "starts": starts,
         **billed,
         "local activities": len(local_steps),
-        "billed actions": sum(billed.values()) + len(set(local_steps)),
+        "billed actions": sum(billed.values()) + len(set(local_steps)) + (starts and _start_actions(events)),
         "events": len(events),
         "bytes": sum(event.ByteSize() for event in events),
     }
+
+
+def _start_actions(events: Sequence[HistoryEvent]) -> int:
+    """A child workflow costs two. A start with a signal is already counted as that signal."""
+    if events[0].workflow_execution_started_event_attributes.HasField("parent_workflow_execution"):
+        return 2
+    return int(events[1].event_type != EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED)

@@ -19,8 +19,8 @@ from longwatch.kube import CONFIG_MAP
 MIRROR = "benchmarks.mirror:controller"
 
 _INSTANCE = "keys"
-# A sweep wakes at most 25 keys a second, so following all of it takes minutes.
-_SWEPT_BY_DEFAULT = 750
+# The fastest pace of a sweep, which is how 0.1.0 restarted. Following all of one takes minutes.
+_SWEPT_A_SECOND, _SWEPT_BY_DEFAULT = 25, 750
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,46 @@ async def sizing(bench: Bench) -> list[Figure]:
 
 
 async def restart(bench: Bench) -> list[Figure]:
+    """Each turn edits a key while nothing runs. The last key of a sweep would be the last to be served."""
+    keys = (await bench.once(_settle_keys)).keys
+    seconds, actions = [], []
+    for number in bench.rounds:
+        async with mirrored(bench) as written, bench.turn():
+            await edit(bench, max(keys), wanted=f"while it was away {number}")
+            process = await bench.longwatch("run", MIRROR, _INSTANCE)
+            seconds.append(await written.last_of([max(keys)]) - process.started)
+        await _stop_when_caught_up(bench, process)
+    for _ in bench.rounds:
+        before = await bench.temporal_calls()
+        await _stop_when_caught_up(bench, await bench.longwatch("run", MIRROR, _INSTANCE))
+        calls = await bench.temporal_calls() - before
+        require(calls["ListWorkflowExecutions"], "Temporal's metrics missed the restart")
+        # A pass is two actions: its signal, and its local activities.
+        actions.append(2 * calls["SignalWithStartWorkflowExecution"] + calls["StartWorkflowExecution"])
+    work, swept = f"Among {len(keys):,} settled keys", [len(keys) / _SWEPT_A_SECOND]
+    return [
+        Figure(
+            f"{work}: a change made while no watcher ran", "s", seconds, 0.1, "a sweep at its fastest,", swept
+        ),
+        Figure(f"{work}: actions for a restart", "", actions, 0.1, "two for each key,", [2 * len(keys)]),
+    ]
+
+
+async def _stop_when_caught_up(bench: Bench, process: Process) -> None:
+    await process.until("that it has caught up", lambda: process.logged("caught up from the checkpoint"))
+    await bench.settled(process)
+    _require_no_failure(process)
+    process.stop(kill=False)
+
+
+async def sweep(bench: Bench) -> list[Figure]:
     keys = (await bench.once(_settle_keys)).keys
     followed = len(keys) if bench.options.whole_sweep else min(len(keys), _SWEPT_BY_DEFAULT)
     # Many, since the wait comes and goes with the queue.
     edits = max(followed // 50, len(bench.rounds))
     before, seconds, edited = await bench.writes_to(CONFIG_MAP), [], set[str]()
     async with mirrored(bench) as written, bench.turn():
-        process = await bench.longwatch("run", MIRROR, _INSTANCE)
+        process = await bench.longwatch("run", MIRROR, _INSTANCE, LONGWATCH_LONGWATCH_SWEEP_AT_START="true")
         for number in range(edits):
             await process.passes_after(number * followed // (2 * edits))
             waiting = set(keys) - _visited(process) - edited
@@ -81,9 +114,9 @@ async def restart(bench: Bench) -> list[Figure]:
     # Each edit is two writes: ours and the controller's.
     extra = await bench.writes_to(CONFIG_MAP) - before - 2 * len(edited)
     require(extra >= 0, "the API server's metrics missed a write")
-    work = f"Restart with {len(keys):,} settled keys"
+    work = f"A sweep of {len(keys):,} settled keys"
     return [
-        Figure(f"{work}: each of {edits} edits during the sweep", "s", seconds, 2),
+        Figure(f"{work}: each of {edits} edits meanwhile", "s", seconds, 2),
         Figure(f"{work}: other writes while {followed:,} keys are swept", "", [extra], 0),
     ]
 
@@ -132,7 +165,7 @@ async def _settle_keys(bench: Bench) -> Settled:
     async with mirrored(bench) as written, bench.turn("writing passes") as started:
         await each(keys[:edits], lambda key: edit(bench, key, wanted="second"))
         writing = edits / (await written.last_of(keys[:edits]) - started)
-    await bench.quiet()
+    await bench.settled(worker)
     _require_no_failure(worker)
     for process in (watcher, worker):
         process.stop(kill=False)

@@ -13,6 +13,8 @@ from longwatch.kube import CONFIG_MAP
 # A value that starts with SLOW is written by an ordinary activity. One that ends in HANG is never written by
 # a process that has the variable HANGS, so that a pass is sure to be under way when that process is killed.
 SLOW, HANG, HANGS = "slow", "hang", "BENCHMARK_HANGS"
+# A process that has this variable waits so many seconds before each write, as if for a slow API.
+SLOW_API = "BENCHMARK_SLOW_API"
 
 log = structlog.get_logger()
 
@@ -34,6 +36,8 @@ async def copy_value(ctx: Context, plan: Plan) -> None:
     if plan.value.endswith(HANG) and HANGS in os.environ:
         log.info("hanging")
         await asyncio.Event().wait()
+    if SLOW_API in os.environ:
+        await asyncio.sleep(float(os.environ[SLOW_API]))
     await ctx.kube.patch(CONFIG_MAP, ctx.name, ctx.namespace, {"data": {"seen": plan.value}}, uid=plan.uid)
 
 

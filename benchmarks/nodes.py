@@ -17,13 +17,13 @@ from benchmarks.processes import Process
 from benchmarks.results import Figure, require
 from benchmarks.seeding import create, path
 from longwatch.controllers.skyhook import skyhook
+from longwatch.controllers.skyhook.rules import SELECTED, SKYHOOK, label_for
 from longwatch.kube import NODE, timestamp
-from longwatch.rules.skyhook import SELECTED, SKYHOOK, label_for
 
 _SKYHOOKS = 50
 _IDLE_SECONDS = 10
-# A worker makes these whatever the cluster does, and Temporal Cloud bills none of them.
-_WAITING_FOR_WORK = ("Poll", "RecordWorkerHeartbeat")
+# These come at a fixed rate, whatever happens in the cluster. Temporal Cloud bills none of them.
+_WAITING_FOR_WORK = ("Poll", "RecordWorkerHeartbeat", "DescribeWorkflow", "ListWorkflow", "CountWorkflow")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ async def heartbeats(bench: Bench) -> list[Figure]:
     await _stop(bench, running)
     calls = ", ".join(f"{times} {name}" for name, times in sorted((after_beats - at_first).items()))
     bench.result.notes.append(
-        f"Workers' long polls and heartbeats do not count. All calls to the namespace: {calls or 'none'}."
+        f"Polls and periodic checks do not count. All calls to the namespace: {calls or 'none'}."
     )
     return [
         Figure(f"{count:,} heartbeats: Temporal calls", "", [_work(after_beats - after_idling)], 0),

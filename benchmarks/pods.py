@@ -12,9 +12,9 @@ from benchmarks.histories import all_events
 from benchmarks.objects import GROUP, HOST, TEAM, add_nodes, add_pods, team
 from benchmarks.processes import Process
 from benchmarks.results import Figure, NotDone, require
-from benchmarks.seeding import create, create_namespaces, path
+from benchmarks.seeding import create, create_namespaces, path, remove_all
+from longwatch.controllers.cloudmap.rules.objects import VIRTUAL_NODE
 from longwatch.kube import POD
-from longwatch.rules.cloudmap import VIRTUAL_NODE
 
 # Every namespace runs the same apps, and a VirtualNode selects the first of them.
 _TEAMS, _APPS, _PODS_PER_NODE = 20, 10, 30
@@ -29,6 +29,7 @@ class Samples:
 async def beside_kopf(bench: Bench) -> list[Figure]:
     count = bench.scaled(20_000, at_least=_TEAMS)
     await _add_virtual_nodes(bench)
+    our_idle, their_idle = await _idle_memory(bench)
     await _grow(bench, range(count))
     ours, theirs, untuned = Samples(), Samples(), Samples()
     for _ in bench.rounds:
@@ -42,7 +43,15 @@ async def beside_kopf(bench: Bench) -> list[Figure]:
     )
     return [
         Figure(f"Watching {count:,} pods: until synced", "s", ours.seconds, 0.3, "kopf", theirs.seconds),
-        Figure(f"Watching {count:,} pods: peak memory", "MiB", ours.memory, 0.3, "kopf", theirs.memory),
+        Figure(f"Watching {count:,} pods: peak memory", "MiB", ours.memory, None, "kopf", theirs.memory),
+        Figure(
+            "The same: memory above the idle process",
+            "MiB",
+            [peak - our_idle for peak in ours.memory],
+            0.5,
+            "kopf",
+            [peak - their_idle for peak in theirs.memory],
+        ),
         Figure("The same: until synced", "s", ours.seconds, None, "untuned kopf", untuned.seconds),
         Figure("The same: peak memory", "MiB", ours.memory, None, "untuned kopf", untuned.memory),
     ]
@@ -62,9 +71,22 @@ async def at_the_limit(bench: Bench) -> list[Figure]:
     linear = [5 * seconds for seconds in small.seconds]
     return [
         Figure(f"{work}: until synced", "s", large.seconds, 1.25, "5 x the time for a fifth,", linear),
-        Figure(f"{work}: peak memory", "MiB", large.memory, 300),
+        Figure(f"{work}: peak memory", "MiB", large.memory, 180),
         Figure("A fifth of that: peak memory", "MiB", small.memory),
     ]
+
+
+async def _idle_memory(bench: Bench) -> list[float]:
+    """The peak of Longwatch's watcher and of kopf, once each has seen a cluster with a single pod."""
+    await _grow(bench, range(1))
+    idle = [await bench.longwatch("watcher", "cloudmap", "idle"), bench.kopf("kopf_pods", BENCHMARK_PODS="1")]
+    for process in idle:
+        await process.ready()
+    await bench.quiet()
+    peaks = [machine.mebibytes(process.pid, peak=True) for process in idle]
+    bench.stop_processes()
+    await remove_all(bench, POD)
+    return peaks
 
 
 async def _sync_longwatch(bench: Bench, side: str, controllers: str, count: int, samples: Samples) -> None:

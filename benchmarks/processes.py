@@ -19,18 +19,18 @@ from longwatch.local.processes import Child
 
 Found = TypeVar("Found")
 
-_ROOT = Path(__file__).parent.parent
-
 
 class Process:
-    def __init__(self, name: str, command: list[str], env: dict[str, str], log: Path) -> None:
+    def __init__(
+        self, name: str, command: list[str], env: dict[str, str], log: Path, folder: Path | None = None
+    ) -> None:
         self.name, self._log = name, log
         self._entries: dict[str, list[Json]] = defaultdict(list)
         self._read_to, self._cpu = 0, 0.0
         self._profiler: Child | None = None
         with log.open("wb") as output:
             self.started = time.perf_counter()
-            self._child = Child(command, env=env, cwd=_ROOT, stdout=output, stderr=subprocess.STDOUT)
+            self._child = Child(command, env=env, cwd=folder, stdout=output, stderr=subprocess.STDOUT)
         self.pid = self._child.pid
 
     def logged(self, event: str) -> list[Json]:
