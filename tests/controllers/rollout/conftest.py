@@ -1,0 +1,18 @@
+import pytest
+
+from tests.support.rollout_fleet import Fleet
+from tests.support.rollout_history import NODEWRIGHT, SKYHOOK
+
+
+# The Job controller takes a second or two over each stage.
+@pytest.fixture(
+    params=[SKYHOOK, pytest.param(NODEWRIGHT, marks=pytest.mark.slow)], ids=lambda form: form.name
+)
+def form(request):
+    return request.param
+
+
+@pytest.fixture
+async def fleet(stack, kube, nodes, harness, namespace, form):
+    async with Fleet(stack, kube, nodes, harness, namespace, form) as made:
+        yield made
