@@ -1,24 +1,39 @@
-"""Describes the public surface as text. `python -m tests.release.surface` rewrites surface.txt."""
+"""Describes the public surface as text. `python -m tests.release.surface` adds new lines to surface.txt."""
 
 import dataclasses
 import inspect
 import re
+import types
+import typing
 from importlib import import_module
 from pathlib import Path
 
 import click
 import pydantic
+import yaml
 from temporalio import workflow
 
 import longwatch.controllers
 from longwatch import Controller
 from longwatch.cli import longwatch as command_line
-from longwatch.declaration import key_shape, workflow_class
-from longwatch.wire import Cause, Fault, KeyState, PassRecord, Progress
-from longwatch.workflows import report
+from longwatch.cli.listing import _as_json as key_as_json
+from longwatch.client.dryrun import DryRun
+from longwatch.client.operations import STATES, Seen
+from longwatch.client.overview import ListedKey
+from longwatch.client.replay import Replayed
+from longwatch.controllers.rollout.rules.preview import Preview
+from longwatch.controllers.rollout.rules.progress import Progress as RolloutProgress
+from longwatch.core.declaration import key_shape
+from longwatch.core.operations import OperationListing
+from longwatch.core.wire import Cause, Fault, KeyState, Listing, PassRecord, Progress
+from longwatch.workflows import operation_report, report
+from longwatch.workflows.stock import workflow_class
+from tests.support.processes import ROOT
 
 PINNED = Path(__file__).with_name("surface.txt")
 MODULES = ("longwatch", "longwatch.kube", "longwatch.controllers", "longwatch.testing")
+# Longwatch makes these itself, so their constructors are private.
+MADE_FOR_YOU = ("Cache", "Context", "Harness", "Kube", "Nodes", "Selector")
 
 
 def public_names():
@@ -48,8 +63,23 @@ def public_names():
 
 def describe():
     lines = [f"{name}{_shape(value)}" for name, value in public_names()]
-    lines += [*_commands(), *_messages(), *(f"status {path}" for path in _paths(_full_status()))]
+    lines += [*_commands(command_line, "longwatch"), *_messages(workflow_class(longwatch.controllers.cordon))]
+    lines += _operations()
+    lines += [f"{title} {path}" for title, sample in _documents().items() for path in _paths(sample)]
     return "\n".join(lines) + "\n"
+
+
+def extends(new, pinned):
+    """Whether the line `new` is `pinned`, or `pinned` with more optional arguments."""
+    old_parts, new_parts = (re.fullmatch(r"([^(]*)\((.*)\)( async|)", line) for line in (pinned, new))
+    if not old_parts or not new_parts or old_parts.group(1, 3) != new_parts.group(1, 3):
+        return new == pinned
+    # Commas inside a default's own parentheses separate nothing.
+    old, now = (re.findall(r"(?:[^, (]|\([^)]*\))+", parts[2]) for parts in (old_parts, new_parts))
+    # A controller's settings are passed by name.
+    positional = [] if old_parts[1].endswith("settings") else old[: [*old, "*"].index("*")]
+    added = set(now) - set(old) - {"*"}
+    return now[: len(positional)] == positional and set(old) <= set(now) and all("=" in a for a in added)
 
 
 def _shape(value):
@@ -63,9 +93,7 @@ def _shape(value):
         return f" < {value.__base__.__name__}"
     if dataclasses.is_dataclass(value) and not inspect.isclass(value):
         return f" = {value!r}"
-    # Longwatch makes these itself, so their constructors are private.
-    made_for_you = getattr(value, "__name__", "") in ("Cache", "Context", "Harness", "Kube", "Selector")
-    if not made_for_you and (
+    if getattr(value, "__name__", "") not in MADE_FOR_YOU and (
         inspect.isfunction(value) or (inspect.isclass(value) and not hasattr(value, "__origin__"))
     ):
         bare = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()]
@@ -74,9 +102,9 @@ def _shape(value):
     return ""
 
 
-def _commands():
-    for name in command_line.list_commands(None):
-        command = command_line.get_command(None, name)
+def _commands(group, path):
+    for name in group.list_commands(None):
+        command = group.get_command(None, name)
         # Parsing adds the controllers' own flags.
         command.make_context(name, [], resilient_parsing=True)
         for parameter in command.params:
@@ -85,13 +113,53 @@ def _commands():
             )
             default = parameter.to_info_dict()["default"]
             parts = (names, parameter.envvar, None if default is None else f"default={default}")
-            yield f"longwatch {name} {' '.join(filter(None, parts))}"
+            yield f"{path} {name} {' '.join(filter(None, parts))}"
+        if isinstance(command, click.Group):
+            yield from _commands(command, f"{path} {name}")
 
 
-def _messages():
-    definition = workflow._Definition.must_from_class(workflow_class(longwatch.controllers.cordon))
-    yield from (f"signal {name}" for name in sorted(filter(None, definition.signals)))
-    yield from (f"query {name}" for name in sorted(definition.queries))
+def _messages(cls):
+    definition = workflow._Definition.must_from_class(cls)
+    for title, names in (("signal", definition.signals), ("query", definition.queries)):
+        # Those that begin with `longwatch.` are internal.
+        yield from (f"{title} {n}" for n in sorted(filter(None, names)) if not n.startswith("longwatch."))
+
+
+def _operations():
+    """A built-in operation's class name stands in workflow ids and in commands."""
+    for name in longwatch.controllers.__all__:
+        for operation in getattr(longwatch.controllers, name).operations:
+            yield f"operation {operation.__name__}: {workflow._Definition.must_from_class(operation).name}"
+            yield from (f"operation {line}" for line in _messages(operation))
+    yield from (f"operation state {state}" for state in STATES)
+
+
+def _documents():
+    """A sample, with every field, of each document that users' programs read or write."""
+    operation = OperationListing("", "", "", "")
+    key = ListedKey("instance", "", "", Listing("", running_since=1), "remedy")
+    return {
+        "status": _full_status(),
+        "operation status": operation_report.status(operation, [_sample(operation_report.FinishedStep)]),
+        "json of get": key_as_json(key, True),
+        "json of operations": Seen("", operation, True, 0).as_json(),
+        "json of plan": dataclasses.asdict(_sample(DryRun)),
+        "json of replay": dataclasses.asdict(_sample(Replayed)),
+        "json of rollout preview": dataclasses.asdict(_sample(Preview)),
+        "json of rollout status": dataclasses.asdict(_sample(RolloutProgress)),
+        "chart value": yaml.safe_load((ROOT / "deploy/chart/values.yaml").read_text()),
+    }
+
+
+def _sample(hint):
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if dataclasses.is_dataclass(hint):
+        return hint(**{name: _sample(each) for name, each in typing.get_type_hints(hint).items()})
+    if origin is list:
+        return [_sample(arguments[0])]
+    if origin is dict:
+        return {"*": _sample(arguments[1])}
+    return _sample(arguments[0]) if origin is types.UnionType else 0
 
 
 def _full_status():
@@ -112,4 +180,5 @@ def _paths(value, prefix=""):
 
 
 if __name__ == "__main__":
-    PINNED.write_text(describe())
+    pinned = PINNED.read_text().splitlines()
+    PINNED.write_text("\n".join(dict.fromkeys([*pinned, *describe().splitlines()])) + "\n")

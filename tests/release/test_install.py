@@ -1,9 +1,7 @@
 """`make test-install`: Longwatch as users get it, in clean environments outside the checkout."""
 
 import asyncio
-import os
 import shutil
-import subprocess
 import sys
 import zipfile
 
@@ -12,20 +10,10 @@ import pytest
 from longwatch.kube import CONFIG_MAP
 from longwatch.local.processes import Child
 from longwatch.testing import eventually
+from tests.release.installing import pip, run
 from tests.support.processes import ROOT
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
-
-
-def run(*command, cwd, **env):
-    clean = {key: value for key, value in os.environ.items() if not key.startswith(("LONGWATCH_", "PYTHON"))}
-    result = subprocess.run(command, cwd=cwd, env=clean | env, capture_output=True, text=True)
-    return result.returncode, result.stdout + result.stderr
-
-
-def pip(folder, *arguments):
-    code, output = run(folder / "venv/bin/python", "-m", "pip", "--quiet", *arguments, cwd=folder)
-    assert code == 0, output
 
 
 def source(kind, folder):

@@ -5,6 +5,7 @@ import pytest
 from tests.support.processes import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*.md")]
+assert PAGES
 
 
 def prose(page):

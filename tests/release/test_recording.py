@@ -2,24 +2,30 @@
 
 import asyncio
 import json
+import re
 from dataclasses import replace
-from datetime import timedelta
-from importlib.metadata import version
-from pathlib import Path
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from longwatch import Gone, Stalled
-from longwatch.keys import workflow_id
+from longwatch.controllers.rollout.operation import UpdateNode
+from longwatch.core.keys import workflow_id
+from longwatch.core.operations import operation_id
+from longwatch.kube import CONFIG_MAP, POD
 from longwatch.testing import eventually
+from tests.release.users_operation import SLEEP, STEPS, WAIT, OperatingWorkflow, UsersOperation
+from tests.release.versions import HISTORIES, VERSION
 from tests.support.cloudmap import world  # noqa: F401
 from tests.support.lives import ClusterProfileLife, CordonLife, SkyhookLife, SurgeLife
 from tests.support.lives_outside import CloudMapLife, IntentLife, bench, cloud_bench  # noqa: F401
 from tests.support.recorded import UsersWorkflow, act, read_data
+from tests.support.rollout_fleet import REBOOT, Fleet, hold, package
+from tests.support.rollout_history import NODEWRIGHT, SKYHOOK
 
 pytestmark = pytest.mark.record
 
-FOLDER = Path(__file__).with_name("histories") / version("longwatch")
+FOLDER = HISTORIES / VERSION
 WINDOW = timedelta(seconds=1)
 
 
@@ -73,6 +79,113 @@ async def test_record_the_workflow_form_with_a_wait_and_an_exception(api, harnes
     await save(harness, script.controller, script.key(), first_run)
 
 
+async def test_record_operations_at_each_kind_of_step(api, kube, harness, script):
+    gate = dict.fromkeys(("done", "asleep"), "open") | dict.fromkeys(("failed", "retried"), "broken")
+    waiting = ("waiting", "suspended", "resumed", "aborted", "unwanted")
+    tasks = dict.fromkeys((*gate, *waiting), "") | {"asleep": "sleepy", "timed-out": "impatient"}
+
+    async def set_gate(**more):
+        gate.update(more)
+        await kube.apply(
+            CONFIG_MAP, {"metadata": {"name": "gate", "namespace": script.namespace}, "data": gate}
+        )
+
+    async def reach(state, *items, step=None):
+        for item in items:
+            await harness.operation(UsersOperation, item, state, step=step)
+
+    async def signal(item, name):
+        own_id = operation_id(harness.instance, "UsersOperation", item)
+        await harness.client.get_workflow_handle(own_id).signal(name)
+
+    script.declare(
+        "operating", workflow=OperatingWorkflow, operations=[UsersOperation], steps=STEPS, window=WINDOW
+    )
+    await set_gate()
+    await script.start(kubeconfig=api.kubeconfig)
+    await script.put(**tasks)
+    await reach("done", "done")
+    await reach("failed", "failed", "retried", "timed-out")
+    await reach("running", "asleep", step=SLEEP)
+    await reach("running", *waiting, step=WAIT)
+    first_run = (await script.handle().describe()).raw_info.first_run_id
+    await disturb(harness, script.controller, script.key(), api)
+    await reach("running", *waiting, step=WAIT)
+
+    for item in ("suspended", "resumed"):
+        await signal(item, "suspend")
+        await reach("suspended", item)
+    await set_gate(resumed="open", retried="open")
+    await signal("resumed", "resume")
+    await signal("retried", "retry")
+    await signal("aborted", "abort")
+    await reach("done", "resumed", "retried")
+    await reach("failed", "aborted")
+    del tasks["unwanted"]
+    await script.put(**tasks)
+    await reach("cancelled", "unwanted")
+    await harness.reconcile(script.controller, script.key())
+    await save(harness, script.controller, script.key(), first_run)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("form", [SKYHOOK, NODEWRIGHT], ids=lambda form: form.name)
+async def test_record_a_rollout(stack, kube, nodes, harness, namespace, processes, form):
+    """The first node meets every wait, and the second is aborted and retried, and left in its soak."""
+    closed = f"{datetime.now(UTC) + timedelta(days=3):%a} 02:00-06:00 Europe/Berlin"
+
+    async def set_options(**values):
+        annotations = {f"rollout.longwatch/{name}": value for name, value in values.items()}
+        await fleet.patch(form.kind, "demo", {"metadata": {"annotations": annotations}})
+
+    async def reach(node, step, state="running"):
+        await harness.operation(UpdateNode, f"demo/{node}", state, step=step, timeout=90)
+
+    async with Fleet(stack, kube, nodes, harness, namespace, form) as fleet:
+        one, two = await fleet.add_nodes(2, hold("config", "base"))
+        for pod in ("training", "web"):
+            await fleet.add_pod(pod, one)
+        await fleet.protect("web")
+        demo = await fleet.create(
+            packages={"base": package(), "kernel": package(interrupt=REBOOT, dependsOn={"base": "1.0.0"})},
+            interruptionBudget={"count": 1},
+            podNonInterruptLabels={"matchLabels": {"app": "training"}},
+            # Only a NodeWright has this field.
+            **({"drainConfig": {"timeout": "3s"}} if form is NODEWRIGHT else {}),
+        )
+        await set_options(approval="first-batch", soak="3s")
+        api, controller = await fleet.proxy(), replace(fleet.controller, window=WINDOW)
+        await harness.start(controller, kubeconfig=api.kubeconfig)
+        await demo.starts(one, "config", "base")
+        key = harness.client.get_workflow_handle(workflow_id(harness.instance, "rollout", "all"))
+        first_run = (await key.describe()).raw_info.first_run_id
+
+        await set_options(window=closed)
+        await fleet.direct(one)
+        await reach(one, "Wait for the window")
+        await set_options(window=None)
+        await reach(one, "Wait for protected pods")
+        await kube.delete(POD, "training", fleet.apps)
+        await (demo.nodes_read("erroring", one) if form is NODEWRIGHT else demo.reports("DrainBlocked"))
+        await kube.delete(POD, "web", fleet.apps)
+        await demo.reports("AwaitingApproval")
+
+        await set_options(soak="1h")
+        approval = await processes.run("rollout", "approve", "demo")
+        assert approval.returncode == 0, approval.stderr
+        await demo.starts(two, "config", "base")
+        await disturb(harness, controller, "all", api)
+        operation = harness.client.get_workflow_handle(
+            operation_id(harness.instance, "UpdateNode", f"demo/{two}")
+        )
+        await operation.signal("abort")
+        await demo.reports("OperationFailed")
+        await fleet.release()
+        await operation.signal("retry")
+        await reach(two, "Soak")
+        await save(harness, controller, "all", first_run, f"rollout.{form.name}")
+
+
 async def disturb(harness, controller, key, api):
     """Debounce, fail, retry, suspend, roll over and resume. Returns the id of the run that it began in."""
     handle = harness.client.get_workflow_handle(workflow_id(harness.instance, controller.name, key))
@@ -98,20 +211,39 @@ async def disturb(harness, controller, key, api):
     return first_run
 
 
-async def save(harness, controller, key, run):
-    own_id, number = workflow_id(harness.instance, controller.name, key), 1
+async def save(harness, controller, key, run, name=None):
+    """Save the key's runs from `run` on, and every run of each operation that those started."""
+    name = name or controller.name
     FOLDER.mkdir(parents=True, exist_ok=True)
+    for stale in FOLDER.glob(f"{name}.*.json"):
+        stale.unlink()
+    keys = await _runs(harness, workflow_id(harness.instance, controller.name, key), run)
+    files = {name: keys}
+    for event in (event for history in keys for event in history.events):
+        child = event.child_workflow_execution_started_event_attributes.workflow_execution
+        if child.workflow_id:
+            item = re.sub(r"^test-\w+-", "node-", child.workflow_id.rpartition("/")[2])
+            files.setdefault(f"{name}.{item}", []).extend(
+                await _runs(harness, child.workflow_id, child.run_id)
+            )
+    for stem, histories in files.items():
+        for number, history in enumerate(histories, 1):
+            events = [
+                json.dumps(_anonymous(event), separators=(",", ":"))
+                for event in history.to_json_dict()["events"]
+            ]
+            text = '{"events":[\n' + ",\n".join(events) + "\n]}\n"
+            (FOLDER / f"{stem}.{number}.json").write_text(text.replace(harness.client.identity, "recorder"))
+
+
+async def _runs(harness, own_id, run):
+    histories = []
     while run:
-        history = await harness.client.get_workflow_handle(own_id, run_id=run).fetch_history()
-        events = [
-            json.dumps(_anonymous(event), separators=(",", ":")) for event in history.to_json_dict()["events"]
-        ]
-        text = '{"events":[\n' + ",\n".join(events) + "\n]}\n"
-        (FOLDER / f"{controller.name}.{number}.json").write_text(
-            text.replace(harness.client.identity, "recorder")
+        histories.append(await harness.client.get_workflow_handle(own_id, run_id=run).fetch_history())
+        run = (
+            histories[-1].events[-1].workflow_execution_continued_as_new_event_attributes.new_execution_run_id
         )
-        run = history.events[-1].workflow_execution_continued_as_new_event_attributes.new_execution_run_id
-        number += 1
+    return histories
 
 
 def _anonymous(value):

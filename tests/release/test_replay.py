@@ -7,7 +7,6 @@ import re
 import socket
 from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 from temporalio import workflow
@@ -15,10 +14,13 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 
 from longwatch import Again, Controller, Gone, KeyWorkflow, LongwatchPlugin, Watch, controllers
-from longwatch.activities.cordon import mark_pods, match_pods, record_evictions
 from longwatch.activities.steps import step_names
+from longwatch.controllers.cordon.activities import mark_pods, match_pods, record_evictions
+from longwatch.core.operations import OperationStart
+from longwatch.core.wire import Start, decode, encode
 from longwatch.kube import CONFIG_MAP
-from longwatch.wire import Start, decode, encode
+from tests.release.users_operation import STEPS, OperatingWorkflow, UsersOperation
+from tests.release.versions import HISTORIES, VERSION
 from tests.support.recorded import UsersWorkflow, act, read_data
 
 
@@ -30,8 +32,36 @@ FUNCTION_FORM = Controller("function-form", watches=[Watch(CONFIG_MAP)], reconci
 WORKFLOW_FORM = Controller(
     "workflow-form", watches=[Watch(CONFIG_MAP)], workflow=UsersWorkflow, steps=[read_data, act]
 )
-CONTROLLERS = [*(getattr(controllers, name) for name in controllers.__all__), FUNCTION_FORM, WORKFLOW_FORM]
-FILES = sorted(Path(__file__).with_name("histories").glob("*/*.json"))
+OPERATING = Controller(
+    "operating",
+    watches=[Watch(CONFIG_MAP)],
+    workflow=OperatingWorkflow,
+    operations=[UsersOperation],
+    steps=STEPS,
+)
+_FIRST = ("cloudmap", "clusterprofile", "cordon", "intent", "skyhook", "surge")
+# The controllers whose histories are recorded, by the release that added them.
+ADDED_IN = {
+    "0.1.0": [*(getattr(controllers, name) for name in _FIRST), FUNCTION_FORM, WORKFLOW_FORM],
+    "0.2.0": [controllers.rollout, OPERATING],
+}
+CONTROLLERS = [controller for added in ADDED_IN.values() for controller in added]
+VERSIONS = sorted(folder.name for folder in HISTORIES.iterdir())
+FILES = sorted(HISTORIES.glob("*/*.json"))
+assert FILES
+
+
+def controllers_of(version):
+    def numbers(text):
+        return [int(part) for part in text.split(".")]
+
+    return [each for since, added in ADDED_IN.items() if numbers(since) <= numbers(version) for each in added]
+
+
+for_each_controller = pytest.mark.parametrize(
+    ("version", "controller"),
+    [pytest.param(v, each, id=f"{v}/{each.name}") for v in VERSIONS for each in controllers_of(v)],
+)
 
 
 def load(path):
@@ -48,36 +78,93 @@ def readable(path):
     return "\n".join([text, *(base64.b64decode(payload).decode(errors="replace") for payload in payloads)])
 
 
-def files_of(controller):
-    return [path for path in FILES if path.name.startswith(f"{controller.name}.")]
+def files_of(version, name):
+    """A key's runs are `<name>.<run>.json`, and those of its operations `<name>.<item>.<run>.json`."""
+    files = sorted((HISTORIES / version).glob(f"{name}.*.json"))
+    assert files, f"{version} has no history of {name}"
+    return files
 
 
-async def replay(path, chosen=CONTROLLERS):
+def input_of(path):
+    return json.loads(load(path).events[0].workflow_execution_started_event_attributes.input.payloads[0].data)
+
+
+async def replay(path, chosen):
     await Replayer(workflows=[], plugins=[LongwatchPlugin(chosen)]).replay_workflow(load(path))
+
+
+def test_this_version_has_recorded_histories():
+    assert VERSION in VERSIONS, f"run `make histories`, and commit tests/release/histories/{VERSION}"
+    assert {each.name for each in controllers_of(VERSION)} >= set(controllers.__all__)
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 async def test_a_recorded_history_replays(path):
-    await replay(path)
+    await replay(path, controllers_of(path.parent.name))
 
 
-@pytest.mark.parametrize("controller", CONTROLLERS, ids=lambda controller: controller.name)
-def test_the_histories_cover_every_step_debounce_failure_suspension_and_continue_as_new(controller):
-    text = "".join(map(readable, files_of(controller)))
+@for_each_controller
+def test_the_histories_cover_every_step_debounce_failure_suspension_and_continue_as_new(version, controller):
+    text = "".join(map(readable, files_of(version, controller.name)))
     wanted = ["debounce window", "retry backoff", "StepStopped", '"signalName":"suspend"', "CONTINUED_AS_NEW"]
     wanted += [f"longwatch.{controller.name}.{step}" for step in step_names(controller)]
     assert [each for each in wanted if each not in text] == []
 
 
-@pytest.mark.parametrize("controller", CONTROLLERS, ids=lambda controller: controller.name)
-def test_state_carried_over_continue_as_new_opens_whole(controller):
-    starts = [
-        load(path).events[0].workflow_execution_started_event_attributes for path in files_of(controller)
-    ]
-    inputs = [json.loads(start.input.payloads[0].data) for start in starts]
-    carried = [stored for stored in inputs if stored["state"]]
+@for_each_controller
+def test_state_carried_over_continue_as_new_opens_whole(version, controller):
+    inputs = list(map(input_of, files_of(version, controller.name)))
+    carried = [stored for stored in inputs if stored.get("state")]
     assert any(stored["state"].get("suspended") and stored["state"].get("pending") for stored in carried)
     assert all(_holds(encode(decode(Start, stored)), stored) for stored in carried)
+    if controller.operations:
+        ledgers = [each for one in carried for each in one["state"]["operations"]["ledgers"].values()]
+        assert any(ledger["open"] for ledger in ledgers)
+        operations = [stored for stored in inputs if "operation" in stored]
+        assert any(stored["error"] for stored in operations)
+        assert all(_holds(encode(decode(OperationStart, stored)), stored) for stored in operations)
+
+
+# What the histories of each item show.
+_ROLLOUT = {
+    "node-00": [
+        "Wait for the window",
+        "Wait for protected pods",
+        "Drain",
+        "Interrupt",
+        "Soak",
+        '"state":"done"',
+    ],
+    "node-01": ['"state":"suspended"', '"signalName":"abort"', '"signalName":"retry"', "Soak"],
+}
+SHOWN = {
+    "operating.done": [*(f'"mode":"{mode}"' for mode in ("read", "write", "until", "once")), "TIMER_FIRED"],
+    "operating.waiting": ['"mode":"until"', "longwatch.hold"],
+    "operating.asleep": ["TIMER_STARTED"],
+    "operating.timed-out": ["timed out", "operating.tidy", '"state":"failed"'],
+    "operating.suspended": ['"signalName":"suspend"', "ACTIVITY_TASK_CANCEL_REQUESTED"],
+    "operating.resumed": ['"signalName":"resume"', '"state":"done"'],
+    "operating.aborted": ['"state":"aborting"', "operating.tidy", '"state":"failed"'],
+    "operating.failed": ["it is broken", '"state":"failed"'],
+    "operating.retried": ['"state":"retrying"', "longwatch.restart", '"state":"done"'],
+    "operating.unwanted": ["longwatch.dismiss", "operating.tidy", '"state":"cancelled"'],
+    **{
+        f"rollout.{form}.{node}": shown
+        for form in ("Skyhook", "NodeWright")
+        for node, shown in _ROLLOUT.items()
+    },
+}
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_histories_cover_each_kind_of_step_of_an_operation(version):
+    names = {controller.name for controller in controllers_of(version)}
+    expected = {name: shown for name, shown in SHOWN.items() if name.partition(".")[0] in names}
+    operations = [path for path in FILES if path.parent.name == version and "operation" in input_of(path)]
+    assert {path.stem.rpartition(".")[0] for path in operations} == expected.keys()
+    for name, shown in expected.items():
+        text = "".join(map(readable, files_of(version, name)))
+        assert [each for each in shown if each not in text] == [], name
 
 
 def _holds(opened, stored):
@@ -113,7 +200,7 @@ class ChangedCordon(KeyWorkflow):
 
 
 async def test_replay_passes_a_rewrite_that_keeps_the_steps_and_fails_one_that_swaps_them(monkeypatch):
-    changed, path = [replace(controllers.cordon, workflow=ChangedCordon)], files_of(controllers.cordon)[0]
+    changed, path = [replace(controllers.cordon, workflow=ChangedCordon)], files_of("0.1.0", "cordon")[0]
     await replay(path, changed)
     monkeypatch.setattr(ChangedCordon, "swapped", True)
     with pytest.raises(workflow.NondeterminismError):

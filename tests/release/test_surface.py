@@ -5,13 +5,32 @@ from importlib import import_module
 import pytest
 
 from longwatch import controllers
-from tests.release.surface import MODULES, PINNED, describe, public_names
+from tests.release.surface import MODULES, PINNED, describe, extends, public_names
 from tests.support.processes import ROOT
 
 
-def test_the_public_names_signatures_flags_signals_and_status_fields_are_the_pinned_ones():
-    """A line may be added to surface.txt. One that changes or goes breaks users' programs."""
-    assert describe().splitlines() == PINNED.read_text().splitlines()
+def test_every_released_name_signature_flag_signal_and_status_field_still_stands():
+    """A pinned line that changes or goes would break users' programs."""
+    pinned, current = PINNED.read_text().splitlines(), describe().splitlines()
+    assert pinned
+    assert [line for line in pinned if not any(extends(new, line) for new in current)] == []
+
+
+@pytest.mark.parametrize(
+    ("new", "is_compatible"),
+    [
+        ("f(a, b=1, *, c=(1, 2)) async", True),
+        ("f(a, b=1, d=None, *, e='x', c=(1, 2)) async", True),
+        ("f(a, d=None, b=1, *, c=(1, 2)) async", False),
+        ("f(a, b=1, *, c=(1, 2), required) async", False),
+        ("f(a, b=2, *, c=(1, 2)) async", False),
+        ("f(a, b=1) async", False),
+        ("f(a, b=1, *, c=(1, 2))", False),
+        ("g(a, b=1, *, c=(1, 2)) async", False),
+    ],
+)
+def test_a_signature_may_gain_optional_arguments_and_nothing_else(new, is_compatible):
+    assert extends(new, "f(a, b=1, *, c=(1, 2)) async") == is_compatible
 
 
 def test_every_public_function_class_and_member_has_a_docstring_of_its_own():
@@ -30,21 +49,37 @@ def _takes_docstring(value):
     )
 
 
-def _users_of_the_public_names():
-    for name in (*controllers.__all__, "eviction"):
-        yield from sorted(ROOT.glob(f"longwatch/*/{name}*.py"))
-    yield from sorted(ROOT.glob("examples/**/*.py"))
+def _modules(*patterns):
+    """Raises if a pattern matches nothing, so that moving files cannot leave a test with no cases."""
+    found = [sorted(ROOT.glob(pattern)) for pattern in patterns]
+    assert all(found), patterns
+    return [pytest.param(path, id=str(path.relative_to(ROOT))) for paths in found for path in paths]
+
+
+def _imported_names(path):
+    """Each (module, name) that the file imports from Longwatch. The name is None for `import module`."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from ((a.name, None) for a in node.names if a.name.partition(".")[0] == "longwatch")
+        elif isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "longwatch":
+            yield from ((node.module, alias.name) for alias in node.names)
 
 
 @pytest.mark.parametrize(
-    "path", list(_users_of_the_public_names()), ids=lambda path: str(path.relative_to(ROOT))
+    "path",
+    _modules(*(f"longwatch/controllers/{name}/**/*.py" for name in controllers.__all__), "examples/**/*.py"),
 )
 def test_built_ins_and_examples_import_only_public_names(path):
-    own = (*controllers.__all__, "eviction") if path.is_relative_to(ROOT / "longwatch") else ()
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            assert all(alias.name in MODULES for alias in node.names if alias.name.startswith("longwatch"))
-        elif isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "longwatch":
-            for alias in node.names:
-                public = node.module in MODULES and alias.name in import_module(node.module).__all__
-                assert public or f"{node.module}.{alias.name}".split(".")[2].startswith(own), alias.name
+    """import-linter checks modules. This checks the names that are taken from them."""
+    is_built_in = path.is_relative_to(ROOT / "longwatch")
+    for module, name in _imported_names(path):
+        public = module in MODULES and name in (None, *import_module(module).__all__)
+        assert public or (is_built_in and module.startswith("longwatch.controllers.")), (module, name)
+
+
+@pytest.mark.parametrize(
+    "path", _modules("longwatch/controllers/*/rules.py", "longwatch/controllers/*/rules/*.py")
+)
+def test_rules_import_no_name_that_reaches_the_cluster_or_temporal(path):
+    does_io = {"Kube", "Context", "KeyWorkflow", "Operation", "add_finalizer", "remove_finalizer"}
+    assert [name for _, name in _imported_names(path) if name in does_io] == []

@@ -54,7 +54,12 @@ async def test_the_readmes_commands_work(tmp_path):
 async def test_the_tutorials_commands_work(tmp_path):
     dev, *commands = blocks("docs/tutorial.md")
     printed = await follow(ROOT / "examples", dev, commands, tmp_path / "log")
-    wanted = ["Hello, world!", "Would apply Deployment default/blog", " passed in ", "done: promoted"]
+    wanted = [
+        "Hello, world!",
+        "Would apply Deployment default/blog",
+        " passed in ",
+        "start Promote default/web",
+    ]
     assert [text for text in wanted if text not in printed] == []
 
 
