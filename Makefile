@@ -5,17 +5,36 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 # Packages are installed uncompiled. Unable to keep its bytecode, every process would start seconds later.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-ui test-install lint demo soak bench histories
+# A folder that holds the upstream projects' own CRDs, in crds/ and crds-rollout/.
+UPSTREAM ?= ../shared/upstream
+
+# Idle workers take tests from busy ones, so no worker is left alone with the last long file.
+PARALLEL := -n auto --dist worksteal
+APART := browser or install or record or soak
+
+.PHONY: test test-quick test-slow test-upstream-crds test-ui test-install lint demo soak bench histories
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest $(PARALLEL) $(TEST_FLAGS)
+
+test-quick: .venv/installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal --no-server -m 'not (server or slow or upstream or $(APART))' \
+		--ignore=tests/cli --ignore=tests/release $(TEST_FLAGS)
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest $(PARALLEL) -m 'slow and not ($(APART))' $(TEST_FLAGS)
+
+test-upstream-crds: .venv/installed-dev
+	$(BIN)/pytest $(PARALLEL) --upstream-crds=$(UPSTREAM)/crds --upstream-crds=$(UPSTREAM)/crds-rollout \
+		-m 'upstream or (server and not ($(APART)))' -k 'not (rollout and slow) or test_scenarios_objects' \
+		tests/controllers tests/local/test_crds.py $(TEST_FLAGS)
 
 # Apart from `test`, because it needs Chromium.
 test-ui: .venv/installed-dev
 	$(BIN)/pytest -m browser tests/ui
 
 test-install: .venv/installed-dev
-	$(BIN)/pytest -m install
+	$(BIN)/pytest -m install $(TEST_FLAGS)
 
 histories: .venv/installed-dev
 	$(BIN)/pytest -m record tests/release
@@ -30,7 +49,7 @@ demo: .venv/installed-demo
 	$(BIN)/longwatch demo $(DEMO_FLAGS)
 
 soak: .venv/installed-dev
-	$(BIN)/pytest -m soak
+	$(BIN)/pytest -m soak $(TEST_FLAGS)
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)

@@ -1,17 +1,10 @@
-import os
-from pathlib import Path
-
 import pytest
 
-from longwatch.testing import harness, kube, namespace, stack  # noqa: F401
+from longwatch.testing import harness, kube, namespace, nodes, stack  # noqa: F401
+from tests.support.procedures import fleet  # noqa: F401
 from tests.support.processes import processes  # noqa: F401
 from tests.support.proxy import Proxy
 from tests.support.scripted import Copies, Script
-
-# The projects' own CRDs are the stricter test, where a copy lies beside the checkout.
-UPSTREAM_CRDS = Path(__file__).parents[2] / "shared" / "upstream" / "crds"
-if UPSTREAM_CRDS.is_dir():
-    os.environ.setdefault("LONGWATCH_CRDS", str(UPSTREAM_CRDS))
 
 
 @pytest.fixture

@@ -61,6 +61,13 @@ def test_a_signal_with_start_is_one_action_and_so_are_the_local_activities_of_on
     assert (cost["starts"], cost["local activities"], cost["billed actions"], cost["events"]) == (1, 3, 3, 6)
 
 
+def test_a_start_with_no_signal_is_one_action_and_that_of_a_child_is_two():
+    start = events("WORKFLOW_EXECUTION_STARTED", "WORKFLOW_TASK_SCHEDULED")
+    assert cost_of(start)["billed actions"] == 1
+    start[0].workflow_execution_started_event_attributes.parent_workflow_execution.workflow_id = "key"
+    assert cost_of(start)["billed actions"] == 2
+
+
 def test_timers_activities_and_a_new_run_are_one_action_each():
     rollover = events("WORKFLOW_EXECUTION_CONTINUED_AS_NEW", "WORKFLOW_EXECUTION_STARTED")
     cost = cost_of([*events("TIMER_STARTED", "TIMER_FIRED", "ACTIVITY_TASK_SCHEDULED"), *rollover])

@@ -1,22 +1,21 @@
 import asyncio
 import json
-import re
+from dataclasses import asdict
 
 import pytest
-from temporalio import workflow
 
-from longwatch import KeyWorkflow
-from longwatch.cli.describe import default_ui_url, workflow_url
 from longwatch.cli.output import yaml_lines
-from longwatch.remote import RemoteKey, request_pass
-from longwatch.signals import signal_with_start
+from longwatch.cli.passes import pass_lines
+from longwatch.cli.web_ui import default_ui_url, workflow_url
+from longwatch.client.remote import RemoteKey, request_pass
+from longwatch.client.signals import signal_with_start
+from longwatch.core.wire import PassRecord
 from tests.support.oncall import (
     HOSTILE,
     HOSTILE_AS_SHOWN,
     PUPPET,
     error_line,
     golden,
-    look,
     puppet,
     put,
     steady,
@@ -108,6 +107,11 @@ def test_the_web_ui_is_assumed_only_where_its_place_is_known(address, url):
     assert default_ui_url(address) == url
 
 
+def test_a_pass_that_began_again_says_how_often_and_why():
+    record = asdict(PassRecord(1, 0, 0, [], "done", restarts=2, restart_reason="a conflict"))
+    assert "  Restarted: 2 times: a conflict" in pass_lines(record)
+
+
 def test_a_key_cannot_change_the_link():
     assert (
         workflow_url("http://ui", "a b", "i/c/x?y#z%1")
@@ -118,33 +122,3 @@ def test_a_key_cannot_change_the_link():
 def test_yaml_escapes_what_a_terminal_would_obey_or_hide():
     assert yaml_lines({"a": "é"}) == ["a: é"]
     assert yaml_lines({"a": "\u202ex", "b": "\x1b[2J"}) == ['a: "\\u202Ex"', 'b: "\\e[2J"']
-
-
-@workflow.defn(sandboxed=False)
-class Changing(KeyWorkflow):
-    changed = False
-
-    async def reconcile(self):
-        await self.read(look, slow=self.changed)
-
-
-async def test_steps_changed_under_an_open_workflow_are_named_and_a_rollback_loses_nothing(
-    script, harness, processes, monkeypatch
-):
-    script.declare(workflow=Changing, steps=[look])
-    await script.put(text="a")
-    await script.start(watcher=False)
-    await harness.reconcile(script.controller, script.key())
-    await harness.stop()
-
-    monkeypatch.setattr(Changing, "changed", True)
-    await script.start(watcher=False)
-    await script.handle().signal("reconcile", "while stuck")
-    said = error_line(await processes.run("describe", "script", script.key()))
-    assert re.search(r"cannot run script .*Nondeterminism error", said)
-    await harness.stop()
-
-    monkeypatch.setattr(Changing, "changed", False)
-    await script.start(watcher=False)
-    status = await script.status(passes=2, timeout=60)
-    assert status["recent"][0]["causes"][0]["reason"] == "while stuck"

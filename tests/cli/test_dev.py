@@ -51,6 +51,8 @@ def users_env(tmp_path):
     )
 
 
+@pytest.mark.server
+@pytest.mark.slow
 async def test_it_serves_built_in_and_users_controllers_apart_from_the_users_settings(tmp_path, users_env):
     (tmp_path / "greet.py").write_text(USERS_CONTROLLER)
     flags = ["--controllers", "cloudmap,greet:controller", "--greeting", "hej"]

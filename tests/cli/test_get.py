@@ -5,24 +5,29 @@ import re
 import socket
 import subprocess
 import sys
+from dataclasses import replace
+from datetime import timedelta
 
 import pytest
+from temporalio import workflow
 
+from longwatch import KeyWorkflow
 from longwatch.cli.output import age, say_table
-from longwatch.signals import signal_with_start
+from longwatch.client.signals import signal_with_start
 from longwatch.testing import eventually
-from longwatch.visibility import open_keys
-from tests.support.oncall import HOSTILE, HOSTILE_AS_SHOWN, error_line, puppet, put, steady
+from tests.support.oncall import (
+    HOSTILE,
+    HOSTILE_AS_SHOWN,
+    error_line,
+    listed_as,
+    publisher,
+    puppet,
+    put,
+    steady,
+)
 
 
-async def listed_as(harness, *states):
-    async def listed():
-        found = [listing.state async for _, listing in open_keys(harness.client, harness.instance)]
-        return sorted(found) == sorted(states)
-
-    await eventually(listed)
-
-
+@pytest.mark.slow
 async def test_keys_are_listed_and_filtered_with_no_worker(kube, namespace, harness, processes):
     await harness.start(puppet, watcher=False)
     await harness.reconcile(puppet, await put(kube, namespace, "fine"))
@@ -66,6 +71,58 @@ async def test_keys_are_listed_and_filtered_with_no_worker(kube, namespace, harn
     assert f"No keys in instance {harness.instance}." in nothing.stderr
 
 
+@workflow.defn(sandboxed=False)
+class Soaking(KeyWorkflow):
+    async def reconcile(self):
+        await self.sleep(timedelta(hours=1))
+
+
+async def test_a_long_pass_is_shown_as_running_and_since_when(harness, processes):
+    controller = replace(publisher, workflow=Soaking)
+    await harness.start(controller, watcher=False)
+    await signal_with_start(harness.client, harness.instance, controller, "a/b", "reconcile", "")
+    await listed_as(harness, "running")
+
+    table, as_json, described = await asyncio.gather(
+        processes.run("get", "--state", "running", "--no-header"),
+        processes.run("get", "-o", "json"),
+        processes.run("describe", "publisher", "a/b"),
+    )
+
+    since = (await harness.status(controller, "a/b"))["running_since"]
+    assert re.fullmatch(r"publisher +a/b +running +0 +started \d+s ago\n", table.stdout)
+    assert [key["running_since"] for key in json.loads(as_json.stdout)] == [since]
+    assert f"This pass:   started at {since}, woken by manual\n" in described.stdout
+
+
+async def test_all_instances_are_listed_together_without_other_workflows(stack, harness, processes):
+    client, instances = harness.client, [harness.instance, f"{harness.instance}-b"]
+    controller = replace(puppet, name=harness.instance)
+    handles = [await signal_with_start(client, one, controller, "a/b", "reconcile", "") for one in instances]
+    foreign = f"{harness.instance}-c/{controller.name}/order-1"
+    handles.append(await client.start_workflow("Checkout", id=foreign, task_queue=f"{harness.instance}-c"))
+
+    async def all_are_listed():
+        query = f"WorkflowId STARTS_WITH '{harness.instance}'"
+        return (await client.count_workflows(query)).count == 3
+
+    await eventually(all_are_listed)
+    table, as_json = await asyncio.gather(
+        processes.run("get", controller.name, "--all-instances"),
+        processes.run("get", "--all-instances", "-o", "json"),
+    )
+    for handle in handles:
+        await handle.terminate()
+
+    assert [line.split()[:4] for line in table.stdout.splitlines()] == [
+        ["INSTANCE", "CONTROLLER", "KEY", "STATE"],
+        *([instance, controller.name, "a/b", "pending"] for instance in instances),
+    ]
+    ours = [key for key in json.loads(as_json.stdout) if key["controller"] == controller.name]
+    assert [key["instance"] for key in ours] == instances
+    assert all(f"no worker is polling task queue {instance} " in table.stderr for instance in instances)
+
+
 @pytest.mark.soak
 async def test_keys_past_the_first_page_are_listed(harness, processes):
     keys = sorted(f"a/key-{number}" for number in range(1100))
@@ -91,6 +148,7 @@ async def test_a_closed_pipe_is_quiet_and_a_missing_worker_is_a_warning(harness,
     assert error_line(whole, 0).startswith(f"Warning: no worker is polling task queue {harness.instance} ")
 
 
+@pytest.mark.slow
 async def test_a_mistake_or_an_unreachable_temporal_ends_in_one_line(processes):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))

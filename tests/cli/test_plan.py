@@ -7,9 +7,9 @@ import pytest
 from temporalio import workflow
 
 from longwatch import Context, Done, KeyWorkflow
-from longwatch.dryrun import Skipped, dry_run
+from longwatch.client.dryrun import Skipped, dry_run
+from longwatch.core.redaction import HIDDEN
 from longwatch.kube import CONFIG_MAP, SECRET
-from longwatch.redaction import HIDDEN
 from tests.support.oncall import (
     HOSTILE,
     HOSTILE_AS_SHOWN,
@@ -66,6 +66,7 @@ async def test_a_function_is_planned_with_its_event_and_nothing_is_written(
     assert (planned["controller"], planned["key"], planned["outcome"]) == ("puppet", key, "stalled")
 
 
+@pytest.mark.slow
 async def test_a_mistake_ends_in_one_line(stack, namespace, processes):
     powerless = await asyncio.to_thread(stack.kubeconfig_for, [])
     bare, outside, setting, forbidden = await asyncio.gather(

@@ -98,6 +98,7 @@ async def test_clusterprofile_only_plans(plan, sample, stack, namespace):
     assert any(f"ClusterProfile {namespace}/east" in one for one in await plan("clusterprofile", namespace))
 
 
+@pytest.mark.slow
 async def test_cloudmap_only_plans(plan, world, namespace):  # noqa: F811
     await world.node()
     await world.pod("web-1", "10.0.0.1")
@@ -106,3 +107,10 @@ async def test_cloudmap_only_plans(plan, world, namespace):  # noqa: F811
     assert any("10.0.0.1" in one for one in planned)
     assert world.aws.calls
     assert all(action.startswith(("List", "Get")) for action, *_ in world.aws.calls)
+
+
+async def test_rollout_only_plans(plan, sample, namespace, node):
+    await sample("rollout")
+    flags = ("--rollout-namespace", namespace, "--rollout-agent-image", "agent:1")
+    planned = await plan("rollout", "all", *flags)
+    assert {"patch NodeWright/status kernel-update", f"patch Node/status {node}"} <= set(planned)

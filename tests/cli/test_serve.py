@@ -19,6 +19,7 @@ async def node(kube, namespace):
     await kube.delete(NODE, namespace)
 
 
+@pytest.mark.slow
 async def test_a_worker_killed_during_the_cooldown_is_replaced_by_one_that_runs_the_pass_unprompted(
     kube, harness, processes, namespace, node
 ):

@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from longwatch.kube import CONFIG_MAP
 from longwatch.testing import eventually
 from tests.support.oncall import (
@@ -15,6 +17,7 @@ from tests.support.oncall import (
 )
 
 
+@pytest.mark.slow
 async def test_reconcile_starts_the_workflow_and_fails_if_its_pass_did(kube, namespace, harness, processes):
     await harness.start(puppet, watcher=False, namespaces=[namespace])
     done, failed, stalled, gone, refused = await asyncio.gather(
@@ -38,6 +41,7 @@ async def test_reconcile_starts_the_workflow_and_fails_if_its_pass_did(kube, nam
     assert error_line(refused).endswith(f"this instance is limited to the namespaces {namespace}")
 
 
+@pytest.mark.slow
 async def test_a_key_can_be_suspended_before_its_first_pass_and_by_its_controllers_bare_name(
     kube, namespace, harness, processes
 ):
@@ -76,6 +80,7 @@ async def test_a_key_can_be_suspended_before_its_first_pass_and_by_its_controlle
     await eventually(lambda: kube.get(CONFIG_MAP, "b", namespace))
 
 
+@pytest.mark.slow
 async def test_a_long_pass_is_not_taken_for_a_missing_worker(script, processes):
     finish = asyncio.Event()
 
@@ -96,6 +101,7 @@ async def test_a_long_pass_is_not_taken_for_a_missing_worker(script, processes):
     )
 
 
+@pytest.mark.slow
 async def test_a_worker_that_was_just_killed_is_said_not_to_poll_and_the_signal_is_kept(
     kube, namespace, harness, processes
 ):

@@ -7,10 +7,10 @@ import shlex
 from dataclasses import replace
 from datetime import timedelta
 
+from longwatch.client.visibility import open_keys
 from longwatch.controllers.cordon import cordon
 from longwatch.kube import NODE
 from longwatch.testing import eventually
-from longwatch.visibility import open_keys
 from tests.support.eviction import set_cordon
 from tests.support.processes import ROOT
 

@@ -11,10 +11,11 @@ from temporalio.client import Client
 from temporalio.converter import DataConverter, PayloadCodec
 
 from longwatch import Context, Gone, KeyWorkflow
-from longwatch.remote import Ended, RemoteKey, Unanswered
+from longwatch.client.remote import Ended, RemoteKey, Unanswered
+from longwatch.testing import eventually
 from tests.support.oncall import puppet
 
-VISITS = []
+RELEASED = set()
 
 
 def remote(script):
@@ -55,22 +56,21 @@ async def test_every_request_gets_a_pass_while_workflows_complete_and_start_anew
     await asyncio.gather(insist(), insist(), insist())
 
 
-async def count(ctx: Context) -> int:
-    VISITS.append(ctx.key)
-    return VISITS.count(ctx.key)
+async def is_released(ctx: Context) -> bool:
+    return ctx.key in RELEASED
 
 
 @workflow.defn(sandboxed=False)
 class Sleeper(KeyWorkflow):
     async def reconcile(self):
-        if await self.read(count) == 1:
-            await self.sleep(timedelta(hours=1))
+        while not await self.read(is_released):
+            await self.sleep(timedelta(seconds=1))
 
 
 @pytest.fixture
 async def waiting(script):
     """A request for a pass, made while another pass is running."""
-    script.declare(workflow=Sleeper, steps=[count])
+    script.declare(workflow=Sleeper, steps=[is_released])
     await script.put()
     await script.start()
     await script.status(passes=0, state="running")
@@ -83,10 +83,16 @@ async def waiting(script):
 
 
 async def test_a_pass_that_carries_on_in_a_new_run_is_not_taken_for_the_requested_one(script, waiting):
-    for _ in range(3):
+    first_run = (await script.handle().describe()).run_id
+
+    async def is_in_a_new_run():
         await swell(script, 1_500_000)
         await script.status(passes=0)
-    await swell(script, 1)
+        return (await script.handle().describe()).run_id != first_run
+
+    await eventually(is_in_a_new_run)
+    assert not waiting.done()
+    RELEASED.add(script.key())
     _, served = await asyncio.wait_for(waiting, 30)
     assert served["number"] == 2
     assert "manual" in [cause["kind"] for cause in served["causes"]]

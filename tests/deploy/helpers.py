@@ -9,9 +9,9 @@ import yaml
 from click.testing import CliRunner
 
 from longwatch.cli import longwatch
+from longwatch.cli.service import Service, ServiceOptions
 from longwatch.kube import NAMESPACE, Kind
 from longwatch.local import processes
-from longwatch.service import Service, ServiceOptions
 from longwatch.testing import eventually
 from tests.support.eviction import create_autoscaler, create_budget, create_pod
 from tests.support.processes import ROOT

@@ -9,7 +9,7 @@ import yaml
 from longwatch.cli.choosing import built_in
 from longwatch.worker import WORKER_OPTIONS
 from tests.deploy.helpers import CHART, documents, grants, helm, rbac
-from tests.deploy.test_rbac import OWN
+from tests.deploy.test_rbac import NARROW, OWN
 from tests.support.processes import ROOT
 
 LEAST = {
@@ -17,7 +17,7 @@ LEAST = {
     "image": {"repository": "longwatch"},
     "temporal": {"address": "temporal:7233"},
 }
-REGENERATE = "longwatch rbac --controllers all --helm-values > deploy/chart/files/rights.yaml"
+REGENERATE = "longwatch rbac --controllers all,rollout --helm-values > deploy/chart/files/rights.yaml"
 
 
 def render(stack, **values):
@@ -38,7 +38,7 @@ def test_the_chart_passes_helm_lint(stack, values):
 
 def test_the_charts_rights_are_those_that_the_controllers_declare():
     written = (CHART / "files" / "rights.yaml").read_text()
-    assert written == rbac("--controllers", "all", "--helm-values"), f"run: {REGENERATE}"
+    assert written == rbac("--controllers", "all,rollout", "--helm-values"), f"run: {REGENERATE}"
     assert REGENERATE in (ROOT / "docs" / "deploying.md").read_text()
 
 
@@ -48,9 +48,9 @@ def test_the_chart_has_the_version_of_the_package():
 
 
 @pytest.mark.parametrize("namespaces", [[], ["shop", "123"]])
-@pytest.mark.parametrize("controllers", [["all"], ["intent"], [OWN, "cordon"]], ids=",".join)
+@pytest.mark.parametrize("controllers", [["all"], ["intent"], [OWN, "cordon"], [NARROW]], ids=",".join)
 def test_each_account_gets_what_longwatch_rbac_prints(stack, controllers, namespaces):
-    declared = yaml.safe_load(rbac("--controllers", OWN, "--helm-values"))
+    declared = yaml.safe_load(rbac("--controllers", f"{OWN},{NARROW}", "--helm-values"))
     manifests = render(stack, controllers=controllers, namespaces=namespaces, **declared)
     flags = [
         "--controllers",
@@ -62,6 +62,31 @@ def test_each_account_gets_what_longwatch_rbac_prints(stack, controllers, namesp
         own = [m for m in manifests if m["metadata"]["labels"].get("app.kubernetes.io/component") == half]
         assert grants(own) == grants(documents(rbac(*flags, "--process", half))) | identity
         assert half == "worker" or {grant[-1] for grant in grants(own)} <= {"get", "list", "watch"}
+
+
+@pytest.mark.parametrize("flags", [{}, {"rollout-namespace": 123}])
+def test_rollouts_role_is_in_the_namespace_that_its_flag_names(stack, flags):
+    manifests = render(stack, controllers=["rollout"], flags=flags | {"rollout-agent-image": "agent:1"})
+    printed = rbac("--controllers", "rollout", *(f"--{name}={value}" for name, value in flags.items()))
+    assert grants(manifests) == grants(documents(printed))
+    [role] = of_kind(manifests, "Role")
+    assert role["metadata"]["namespace"] == str(flags.get("rollout-namespace", "nodewright"))
+
+
+def test_the_replay_hook_runs_like_a_worker_and_no_service_selects_it(stack):
+    assert not of_kind(render(stack), "Job")
+    temporal = {"address": "temporal:7233", "plugins": ["a:b", "c.d:e"], "tls": {"caSecret": {"name": "ca"}}}
+    manifests = render(stack, replayBeforeUpgrade={"enabled": True}, temporal=temporal)
+    [job], [service] = of_kind(manifests, "Job"), of_kind(manifests, "Service")
+    hook, worker = (each["spec"]["template"] for each in (job, of_kind(manifests, "Deployment")[1]))
+    [container] = hook["spec"]["containers"]
+    assert job["metadata"]["annotations"]["helm.sh/hook"] == "pre-upgrade"
+    assert container["args"] == ["--controllers=cordon", "--instance=longwatch", "--timeout=5m"]
+    assert {"name": "LONGWATCH_TEMPORAL_PLUGIN", "value": "a:b,c.d:e"} in container["env"]
+    for field in ("image", "env", "volumeMounts", "securityContext"):
+        assert container[field] == worker["spec"]["containers"][0][field]
+    assert hook["spec"]["volumes"] == worker["spec"]["volumes"]
+    assert not service["spec"]["selector"].items() <= hook["metadata"]["labels"].items()
 
 
 def test_each_half_has_two_replicas_probes_and_time_to_stop(stack):
@@ -103,8 +128,13 @@ def test_the_service_monitor_finds_the_service_and_a_network_policy_with_no_peer
         ({"controllers": []}, "set controllers"),
         ({"controllers": ["cordn"]}, f'unknown controller "cordn"; choose {", ".join(sorted(built_in()))}'),
         ({"controllers": ["mine:own"]}, "longwatch rbac --controllers mine:own --helm-values"),
+        ({"controllers": ["rollout"]}, "flags.rollout-agent-image"),
+        (
+            {"controllers": ["rollout"], "flags": {"rollout-agent-image": "a:1"}, "namespaces": ["a"]},
+            "a drain must see every pod",
+        ),
         ({"image": {}}, "set image.repository"),
-        ({"temporal": {}}, "set temporal.address"),
+        ({"temporal": {"embedded": {"enabled": False}}}, "set temporal.address"),
         ({"temporal": {"address": "a:1", "addressSecret": {"name": "a"}}}, "not both"),
         ({"worker": {"serviceAccount": {"create": False}}}, "set worker.serviceAccount.name"),
     ],

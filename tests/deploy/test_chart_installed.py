@@ -90,6 +90,7 @@ async def release(stack, kube, harness, gateway, namespace):
     assert home not in stack.kubectl("get", "clusterroles,clusterrolebindings", "-o", "name").stdout
 
 
+@pytest.mark.slow
 async def test_the_pods_are_admitted_and_their_commands_handle_a_cordon_with_their_accounts_and_secrets(
     stack, kube, harness, processes, release, namespace, node, ports, tmp_path
 ):

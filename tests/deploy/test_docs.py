@@ -6,17 +6,23 @@ import sys
 from pathlib import Path
 
 import pytest
+from temporalio.client import WorkflowExecutionStatus
 
 from longwatch.cli import rbac, serve
+from longwatch.client.signals import signal_with_start
+from longwatch.client.suspensions import record_change, record_id
+from longwatch.client.visibility import open_keys
+from longwatch.controllers.cloudmap.rules import objects as cloudmap
+from longwatch.controllers.eviction import EVICTION_AUTOSCALER
+from longwatch.controllers.skyhook import rules as skyhook
 from longwatch.controllers.surge import surge
+from longwatch.controllers.surge.rules import marks as surge_marks
+from longwatch.controllers.surge.rules import objects as surge_objects
+from longwatch.core.operations import operation_id
+from longwatch.core.wire import RECONCILE, SUSPEND
 from longwatch.kube import DEPLOYMENT, NAMESPACE, NODE
 from longwatch.local import processes
-from longwatch.rules import cloudmap, skyhook, surge_marks, surge_objects
-from longwatch.rules.eviction import EVICTION_AUTOSCALER
-from longwatch.signals import signal_with_start
 from longwatch.testing import eventually
-from longwatch.visibility import open_keys
-from longwatch.wire import RECONCILE
 from tests.support.processes import ROOT
 from tests.support.surge import deployment
 
@@ -30,6 +36,7 @@ THEIRS = "example.com/theirs"
 def test_the_reference_has_every_flag_with_its_variable_and_default(command):
     page = (ROOT / "docs" / "flags.md").read_text()
     rows = re.findall(r"^\| `(--[\w-]+)` \| `(\w+)` \| (?:`(.*?)` \|)?", page, re.MULTILINE)
+    rows = [row for row in rows if command is serve.run or row[0] != "--embedded-temporal"]
     # The controllers' own flags never reach the command's function.
     flags = [flag for flag in command.params if flag.expose_value]
     assert rows == [(f.opts[0], f.envvar, str(f.default) if f.show_default else "") for f in flags]
@@ -37,7 +44,7 @@ def test_the_reference_has_every_flag_with_its_variable_and_default(command):
 
 def test_every_flag_of_rbac_is_documented():
     rows = "".join(re.findall(r"^\| `--.*?\|", DEPLOYING, re.MULTILINE))
-    assert set(re.findall(r"--[\w-]+", rows)) == {flag.opts[0] for flag in rbac.rbac.params}
+    assert set(re.findall(r"--[\w-]+", rows)) == {f.opts[0] for f in rbac.rbac.params if f.expose_value}
 
 
 @pytest.fixture
@@ -83,6 +90,7 @@ async def leftovers(kube, namespace):
     await kube.delete(NAMESPACE, "longwatch")
 
 
+@pytest.mark.slow
 async def test_the_pages_commands_install_it_and_then_leave_nothing_of_ours_in_the_way(
     kube, harness, follow, leftovers, namespace
 ):
@@ -92,6 +100,9 @@ async def test_the_pages_commands_install_it_and_then_leave_nothing_of_ours_in_t
     for instance in ("longwatch", harness.instance):
         await signal_with_start(harness.client, instance, surge, f"{namespace}/web", RECONCILE, None)
         await eventually(lambda instance=instance: keys_of(instance))
+    operation = operation_id("longwatch", "UpdateNode", "kernel/node-1")
+    await harness.client.start_workflow("longwatch.rollout.UpdateNode", id=operation, task_queue="longwatch")
+    await record_change(harness.client, "longwatch", SUSPEND, "surge", "")
     installing, uninstalling = DEPLOYING.split("## Uninstalling")
     await follow(installing)
     assert len(await kube.list(DEPLOYMENT, "longwatch")) == 2
@@ -104,7 +115,9 @@ async def test_the_pages_commands_install_it_and_then_leave_nothing_of_ours_in_t
     assert (await kube.get(NODE, namespace))["metadata"]["labels"] == {THEIRS: "kept"}
 
     async def all_ended():
-        return not await keys_of("longwatch")
+        others = [harness.client.get_workflow_handle(name) for name in (operation, record_id("longwatch"))]
+        states = {(await handle.describe()).status for handle in others}
+        return states == {WorkflowExecutionStatus.TERMINATED} and not await keys_of("longwatch")
 
     await eventually(all_ended)
     assert await keys_of(harness.instance)

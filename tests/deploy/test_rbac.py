@@ -4,18 +4,18 @@ import uuid
 import pytest
 from click.testing import CliRunner
 
-from longwatch import Controller, Right, Watch
+from longwatch import Controller, Right, Settings, Watch
 from longwatch.cli import longwatch
-from longwatch.cli.choosing import built_in
-from longwatch.connections import ClusterChoice
+from longwatch.cli.choosing import find_controllers
+from longwatch.client.visibility import open_keys
 from longwatch.controllers.cordon import cordon
-from longwatch.declaration import key_shape
-from longwatch.endpoints import BindAddress
-from longwatch.kube import CONFIG_MAP, EVENT, NAMESPACE, NODE, POD, Forbidden, Kube
-from longwatch.rbac import cluster_rules, watcher_rights, worker_rights
-from longwatch.rules.eviction import ENABLE
+from longwatch.controllers.eviction import ENABLE
+from longwatch.core.declaration import key_shape
+from longwatch.core.rbac import cluster_rules, watcher_rights, worker_rights
+from longwatch.kube import CONFIG_MAP, EVENT, NAMESPACE, NODE, POD, SECRET, Forbidden, Kube
+from longwatch.process.connections import ClusterChoice
+from longwatch.process.endpoints import BindAddress
 from longwatch.testing import Harness, eventually
-from longwatch.visibility import open_keys
 from longwatch.watching import feeds
 from tests.deploy.helpers import (
     SERVICE_ACCOUNT,
@@ -45,8 +45,46 @@ own = Controller(
 OWN = "tests.deploy.test_rbac:own"
 
 
-def granted(*flags):
-    return {grant[:1] + grant[2:] for grant in grants(documents(rbac("--controllers", OWN, *flags)))}
+class HomeSettings(Settings):
+    home: str = "attic"
+
+
+narrow = Controller(
+    "narrow",
+    watches=[Watch(NODE)],
+    reconcile=do_nothing,
+    rights=[
+        Right(SECRET, "get", namespace="vault", names=["token"]),
+        Right(POD, "create", namespace_setting="home"),
+        Right(CONFIG_MAP, "get", names=["a", "b"]),
+        Right(NAMESPACE, "get", names=["vault"]),
+    ],
+    settings=HomeSettings(),
+)
+NARROW = "tests.deploy.test_rbac:narrow"
+
+
+def granted(*flags, controllers=OWN):
+    return {grant[:1] + grant[2:] for grant in grants(documents(rbac("--controllers", controllers, *flags)))}
+
+
+@pytest.mark.parametrize(
+    ("flags", "home", "scope"), [((), "attic", None), (("--home=loft", "--namespaces=shop"), "loft", "shop")]
+)
+def test_a_right_can_be_limited_to_a_namespace_and_to_names(flags, home, scope):
+    assert granted("--process", "worker", *flags, controllers=NARROW) == {
+        ("vault", "secrets", "token", "get"),
+        (home, "pods", None, "create"),
+        *((scope, "configmaps", name, "get") for name in "ab"),
+        *((None, "namespaces", name, "get") for name in ("kube-system", "vault")),
+    }
+
+
+def test_rollout_is_not_part_of_all_and_creates_pods_only_in_its_namespace():
+    assert "rollout" not in [controller.name for controller in find_controllers("all")]
+    found = granted("--rollout-namespace", "stages", controllers="rollout")
+    assert {place for place, resource, _, _ in found if resource in ("jobs", "configmaps")} == {"stages"}
+    assert {place for place, *right in found if right == ["pods", None, "create"]} == {"stages"}
 
 
 def test_the_watcher_gets_its_watches_the_worker_its_rights_and_run_both():
@@ -122,10 +160,11 @@ def assert_stayed_inside(proxy, namespaces):
 
 
 @pytest.mark.usefixtures("stack_environment")
+@pytest.mark.slow
 async def test_every_built_in_stays_inside_its_namespaces_whatever_key_it_is_given(
     kube, harness, account, namespace, node
 ):
-    controllers, outside = built_in().values(), await new_namespace(kube)
+    controllers, outside = find_controllers("all"), await new_namespace(kube)
     await protect_a_pod(kube, outside, node)
     await set_cordon(kube, node)
     async with Proxy(await account("run", harness.instance, [namespace], "all")) as proxy:
@@ -144,6 +183,7 @@ async def test_every_built_in_stays_inside_its_namespaces_whatever_key_it_is_giv
     assert_stayed_inside(proxy, [namespace])
 
 
+@pytest.mark.slow
 async def test_limited_instances_run_under_the_printed_rights_and_share_temporal_without_meeting(
     stack, kube, harness, account, namespace, node
 ):

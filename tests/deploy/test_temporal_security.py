@@ -1,12 +1,13 @@
 import asyncio
+import json
 
 import pytest
 from temporalio.worker import Worker
 
-from longwatch.connections import Misconfigured, NotUp, connect_temporal
+from longwatch.cli.service import Service, ServiceOptions
 from longwatch.controllers.cordon import cordon
-from longwatch.endpoints import BindAddress
-from longwatch.service import Service, ServiceOptions
+from longwatch.process.connections import Misconfigured, NotUp, connect_temporal, until_up
+from longwatch.process.endpoints import BindAddress
 from tests.deploy.gateway import Authority, Gateway
 from tests.deploy.helpers import readiness
 
@@ -48,9 +49,10 @@ async def test_a_refused_api_key_ends_the_process_in_one_line_without_the_key(st
         }
         result = await processes.run("worker", "--controllers", "cordon", "--log-level", "debug", env=env)
     assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
+    *debug, line = result.stderr.splitlines()
+    assert {json.loads(each)["level"] for each in debug} <= {"debug"}
     assert "refused the credentials; check TEMPORAL_API_KEY" in line
-    assert OTHER_KEY not in line + result.stdout
+    assert OTHER_KEY not in result.stderr + result.stdout
 
 
 async def test_a_key_revoked_later_shows_in_readiness_and_explains_the_workers_end(
@@ -127,7 +129,8 @@ async def test_a_tls_mistake_is_not_waited_out(stack, authority, connect, tmp_pa
         "name": pair | {"TLS_SERVER_NAME": "another.test"},
     }[mistake]
     async with Gateway(stack.temporal_address, authority, mutual=True) as gateway:
+        # TLS 1.3 refuses a client after the handshake, so one attempt may see only the hang-up.
         with pytest.raises(Misconfigured, match="TEMPORAL_") as refusal:
-            await connect(gateway, **variables)
+            await asyncio.wait_for(until_up(lambda: connect(gateway, **variables), print), 60)
     assert "\n" not in str(refusal.value)
     assert key.read_text().splitlines()[1] not in str(refusal.value)

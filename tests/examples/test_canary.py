@@ -1,9 +1,8 @@
 import pytest
 
-from examples.canary.canary import BAKING, CANARY_OF, container, controller
-from longwatch.kube import DEPLOYMENT, NODE
+from examples.canary.canary import BAKING, CANARY_OF, Promote, container, controller
+from longwatch.kube import DEPLOYMENT, NODE, annotations_of
 from longwatch.local.kubelet import node
-from longwatch.testing import eventually
 from tests.support.processes import ROOT
 
 
@@ -26,51 +25,40 @@ async def deployments(kube, namespace):
     await kube.delete(NODE, namespace)
 
 
-async def bakes(harness, namespace):
-    """The start of each bake's timer in the history."""
-    if not await harness.status(controller, f"{namespace}/canary"):
-        return []
-    handle = harness.client.get_workflow_handle(f"{harness.instance}/canary/{namespace}/canary")
-    return [e for e in (await handle.fetch_history()).events if b"bake" in e.user_metadata.summary.data]
+async def stable(kube, namespace):
+    """The stable Deployment's image, and the one that is announced on it."""
+    found = await kube.get(DEPLOYMENT, "web", namespace)
+    return container(found)["image"], annotations_of(found).get(BAKING)
 
 
-async def ended_with(harness, namespace, message):
-    async def found():
-        status = await harness.status(controller, f"{namespace}/canary")
-        return next((one for one in status["recent"] if one["message"].startswith(message)), None)
-
-    return await eventually(found)
-
-
-async def test_another_worker_finishes_the_wait_of_one_that_was_killed(kube, harness, processes, namespace):
+@pytest.mark.slow
+async def test_another_worker_finishes_the_bake_of_one_that_was_killed(kube, harness, processes, namespace):
     flags = ("--controllers", "canary:controller", "--bake-time", "5s")
     first = await processes.start("worker", *flags, cwd=ROOT / "examples/canary")
     await harness.start(controller, worker=False, namespaces=[namespace])
-    (timer,) = await eventually(lambda: bakes(harness, namespace))
+    baking = await harness.operation(Promote, f"{namespace}/web", "running", step="Let the canary bake")
     await first.kill()
     await harness.stop()
-    stable = await kube.get(DEPLOYMENT, "web", namespace)
-    assert (container(stable)["image"], stable["metadata"]["annotations"][BAKING]) == ("web:1", "web:2")
+    assert await stable(kube, namespace) == ("web:1", "web:2")
 
     # No watcher runs now, so only the timer can bring this about.
     await processes.start("worker", *flags, cwd=ROOT / "examples/canary")
-    finished = await ended_with(harness, namespace, "promoted")
-    stable = await kube.get(DEPLOYMENT, "web", namespace)
-    assert container(stable)["image"] == "web:2"
-    assert BAKING not in stable["metadata"]["annotations"]
-    assert finished["writes"] == [f"patch Deployment {namespace}/web"] * 2
-    assert await bakes(harness, namespace) == [timer]
+    await harness.operation(Promote, f"{namespace}/web")
+    assert await stable(kube, namespace) == ("web:2", None)
+    history = await harness.client.get_workflow_handle(baking["workflow_id"]).fetch_history()
+    assert len([event for event in history.events if event.HasField("timer_started_event_attributes")]) == 1
 
 
-async def test_a_canary_withdrawn_after_the_read_is_not_promoted(stack, kube, api, harness, namespace):
-    announcement = api.hold(verb="patch", resource="deployments")
-    kubeconfig = api.kubeconfig_for(stack.kubeconfig)
-    await harness.start(controller.configured(bake_time="0"), namespaces=[namespace], kubeconfig=kubeconfig)
-    await announcement.reached()
+async def test_a_canary_is_promoted_after_its_bake(kube, harness, namespace):
+    await harness.start(controller, namespaces=[namespace])
+    await harness.skip_timer(Promote, f"{namespace}/web", "Let the canary bake")
+    await harness.operation(Promote, f"{namespace}/web")
+    assert await stable(kube, namespace) == ("web:2", None)
+
+
+async def test_a_canary_withdrawn_during_its_bake_is_not_promoted(kube, harness, namespace):
+    await harness.start(controller, namespaces=[namespace])
+    await harness.operation(Promote, f"{namespace}/web", "running", step="Let the canary bake")
     await kube.patch(DEPLOYMENT, "canary", namespace, {"metadata": {"labels": None}})
-    announcement.release()
-
-    await ended_with(harness, namespace, "not promoted")
-    stable = await kube.get(DEPLOYMENT, "web", namespace)
-    assert container(stable)["image"] == "web:1"
-    assert BAKING not in stable["metadata"]["annotations"]
+    await harness.operation(Promote, f"{namespace}/web", "cancelled")
+    assert await stable(kube, namespace) == ("web:1", None)

@@ -1,7 +1,7 @@
 import asyncio
 
 from examples.hello import controller
-from longwatch import rbac
+from longwatch.core import rbac
 from longwatch.kube import CONFIG_MAP
 from longwatch.testing import eventually
 from tests.support.processes import ROOT

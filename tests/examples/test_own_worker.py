@@ -13,8 +13,8 @@ from temporalio.worker import Worker
 from examples.canary.canary import controller as canary
 from examples.own_worker.encryption import ENCRYPTED, encrypting
 from longwatch import Again, Controller, LongwatchPlugin, Watch
+from longwatch.client.remote import request_pass
 from longwatch.kube import CONFIG_MAP, NODE
-from longwatch.remote import request_pass
 from longwatch.testing import eventually
 from tests.support.eviction import create_autoscaler, create_budget, create_pod, last_eviction, set_cordon
 from tests.support.processes import ROOT
@@ -40,6 +40,7 @@ def assert_encrypted(data):
     assert PRIVATE.encode() not in data
 
 
+@pytest.mark.slow
 async def test_the_example_serves_its_own_workflow_and_a_controller_with_nothing_readable_stored(
     stack, kube, harness, processes, namespace
 ):

@@ -3,11 +3,13 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+import pytest
+
+from longwatch.controllers.cloudmap.rules.objects import VIRTUAL_NODE
+from longwatch.controllers.clusterprofile.rules import CLUSTER
+from longwatch.controllers.eviction import EVICTION_AUTOSCALER
+from longwatch.controllers.skyhook.rules import SKYHOOK
 from longwatch.kube import DEPLOYMENT, EVENT, NAMESPACE, NODE, POD, POD_DISRUPTION_BUDGET
-from longwatch.rules.cloudmap import VIRTUAL_NODE
-from longwatch.rules.clusterprofile import CLUSTER
-from longwatch.rules.eviction import EVICTION_AUTOSCALER
-from longwatch.rules.skyhook import SKYHOOK
 from longwatch.testing import eventually
 from tests.support.cloudmap import world  # noqa: F401
 from tests.support.eviction import create_autoscaler, set_cordon
@@ -44,6 +46,7 @@ def lasting(life):
     return [write.what for write in life.wire.writes if write.lasting]
 
 
+@pytest.mark.slow
 async def test_a_surge_stays_if_its_node_is_cordoned_again_after_the_plan_to_end_it(bench):
     async with lived(bench, SurgeLife, 2) as (life, surged):
         cooling = life.api.hold(verb="patch", resource="evictionautoscalers/status", after=True)
@@ -60,6 +63,7 @@ async def test_a_surge_stays_if_its_node_is_cordoned_again_after_the_plan_to_end
         assert not lasting(life)
 
 
+@pytest.mark.slow
 async def test_a_service_that_is_wanted_again_after_the_plan_to_delete_it_stays(cloud_bench):
     async with lived(cloud_bench, CloudMapLife) as (life, _):
         world, old = life.world, f"{life.name}-old"
@@ -148,6 +152,7 @@ async def test_a_pod_that_replaced_another_has_its_own_instance_and_gate(cloud_b
         await life.reaches(({"RUN-old": {"10.0.0.2": "HEALTHY", "10.0.0.3": "HEALTHY"}}, recorded, gates))
 
 
+@pytest.mark.slow
 async def test_a_virtual_node_forced_away_and_replaced_is_claimed_and_does_not_own_the_old_service(
     cloud_bench,
 ):
@@ -162,6 +167,7 @@ async def test_a_virtual_node_forced_away_and_replaced_is_claimed_and_does_not_o
         await life.reaches(({"RUN-old": {}}, [], ["web-1"]), gone=True)
 
 
+@pytest.mark.slow
 async def test_namespaces_that_hold_the_finalizers_of_surge_and_cloudmap_finish_deleting(cloud_bench):
     async def delete_namespace(kind, stages, held, left):
         async with lived(cloud_bench, kind, stages) as (life, _):

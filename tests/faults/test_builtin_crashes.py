@@ -26,10 +26,12 @@ async def crash_points(on, life, worker):
     return {write.what.rsplit(" ", 1)[0] for write in writes}
 
 
+@pytest.mark.slow
 async def test_cordon_survives_a_crash_after_each_write(bench, worker):  # noqa: F811
     assert await crash_points(bench, CordonLife, worker) == {"patch pods/status", "patch evictionautoscalers"}
 
 
+@pytest.mark.slow
 async def test_surge_survives_a_crash_after_each_write(bench, worker):  # noqa: F811
     assert await crash_points(bench, SurgeLife, worker) == {
         *(f"{verb} evictionautoscalers" for verb in ("create", "patch", "delete")),
@@ -40,10 +42,12 @@ async def test_surge_survives_a_crash_after_each_write(bench, worker):  # noqa: 
     }
 
 
+@pytest.mark.slow
 async def test_skyhook_survives_a_crash_after_each_write(bench, worker):  # noqa: F811
     assert await crash_points(bench, SkyhookLife, worker) == {"patch nodes", "create events"}
 
 
+@pytest.mark.slow
 async def test_cloudmap_survives_a_crash_after_each_write(cloud_bench, worker):  # noqa: F811
     assert await crash_points(cloud_bench, CloudMapLife, worker) == {
         "patch virtualnodes",
@@ -56,10 +60,12 @@ async def test_cloudmap_survives_a_crash_after_each_write(cloud_bench, worker): 
     }
 
 
+@pytest.mark.slow
 async def test_intent_survives_a_crash_after_each_delivery(bench, worker):  # noqa: F811
     assert await crash_points(bench, IntentLife, worker) == {"plan_intent", "create events"}
 
 
+@pytest.mark.slow
 async def test_clusterprofile_survives_a_crash_after_each_write(bench, worker):  # noqa: F811
     assert await crash_points(bench, ClusterProfileLife, worker) == {
         *(f"{verb} clusterprofiles" for verb in ("create", "patch", "delete")),

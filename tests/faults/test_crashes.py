@@ -1,14 +1,17 @@
-"""Watchers and workers that die or stand still. Each test ends in the state of an undisturbed run."""
+"""Watchers and workers that die or are paused. Each test ends in the state of an undisturbed run."""
 
 import asyncio
 import signal
 from itertools import count
+
+import pytest
 
 from longwatch.kube import CONFIG_MAP
 from longwatch.testing import eventually
 from tests.support.copier import COPY_OF
 
 
+@pytest.mark.slow
 async def test_creates_edits_and_deletes_made_while_the_watcher_was_dead_are_served(
     harness, processes, copies
 ):
@@ -28,6 +31,7 @@ async def test_creates_edits_and_deletes_made_while_the_watcher_was_dead_are_ser
     await copies.script.handle("deleted").result()
 
 
+@pytest.mark.slow
 async def test_one_of_two_watchers_and_one_of_two_workers_die_while_edits_go_on(processes, copies):
     roles = ("watcher", "worker", "watcher", "worker")
     watcher, worker, *_ = await asyncio.gather(*(processes.start(role, *copies.flags) for role in roles))
@@ -51,6 +55,7 @@ async def test_one_of_two_watchers_and_one_of_two_workers_die_while_edits_go_on(
         await copies.become(2, "last", name)
 
 
+@pytest.mark.slow
 async def test_a_frozen_worker_starts_nothing_from_its_old_plan_and_its_late_write_is_put_right(
     api, harness, processes, copies
 ):

@@ -13,8 +13,8 @@ from temporalio.client import WorkflowFailureError
 from temporalio.worker import Replayer
 
 from longwatch import Gone, LongwatchPlugin
+from longwatch.client.signals import signal_with_start
 from longwatch.kube import CONFIG_MAP
-from longwatch.signals import signal_with_start
 from longwatch.testing import eventually
 from tests.support.scripted import kinds
 
@@ -39,6 +39,7 @@ async def test_200_edits_a_second_for_two_minutes_roll_runs_over_and_the_last_ed
     assert max(len(run.events) for run in runs) < 350
 
 
+@pytest.mark.slow
 async def test_wake_ups_that_race_continue_as_new_are_all_counted_and_every_run_replays(script):
     await script.start()
     await script.put()
@@ -66,6 +67,7 @@ async def test_wake_ups_that_race_continue_as_new_are_all_counted_and_every_run_
         await Replayer(workflows=[], plugins=[LongwatchPlugin([script.controller])]).replay_workflow(run)
 
 
+@pytest.mark.slow
 async def test_a_wake_up_that_races_completion_is_never_lost(harness, script):
     async def gone(_):
         return Gone()
@@ -142,6 +144,7 @@ async def test_a_cancel_in_mid_pass_ends_the_workflow_instead_of_failing_the_pas
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("keys", [40, pytest.param(2000, marks=soak)])
+@pytest.mark.slow
 async def test_a_cold_worker_takes_over_many_workflows_at_once(
     kube, harness, processes, script, copies, keys
 ):

@@ -12,6 +12,13 @@ from longwatch.testing import eventually
 CRD = Kind(
     "apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", namespaced=False
 )
+POD_SPEC = {"schedulerName": "none", "containers": [{"name": "a", "image": "a"}]}
+
+
+def observed(kube, *, send=True):
+    """A view of the client as a step gets it, with the lists of the writes and the reads that it reports."""
+    writes, reads = [], []
+    return kube._intercepted(lambda _: None, writes.append, send=send, on_read=reads.append), writes, reads
 
 
 def named(name, namespace, labels=None, **fields):

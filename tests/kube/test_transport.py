@@ -1,12 +1,14 @@
 import asyncio
+import logging
 import socket
 from contextlib import AsyncExitStack
 
 import pytest
+from structlog.testing import capture_logs
 
-from longwatch.kube import CONFIG_MAP, ApiError, Kube, Unreachable, transport
+from longwatch.kube import CONFIG_MAP, SECRET, ApiError, Kube, Unreachable, transport
 from longwatch.testing import eventually
-from tests.kube.objects import config_maps, following, kubeconfig, names
+from tests.kube.objects import config_maps, following, kubeconfig, named, names
 
 
 async def test_a_throttled_write_waits_as_long_as_it_is_told(proxy, proxied, namespace):
@@ -41,7 +43,12 @@ async def test_a_read_survives_a_dropped_connection(proxy, proxied, namespace, h
 
 
 async def test_a_write_whose_answer_is_lost_is_reported_and_not_repeated(kube, proxy, proxied, namespace):
-    await config_maps(proxied, namespace, "a")
+    [made] = await config_maps(proxied, namespace, "a")
+    proxy.cut(after=True, verb="update")
+    with pytest.raises(Unreachable, match="dropped the connection"):
+        await proxied.replace(CONFIG_MAP, made)
+    assert len(proxy.seen(verb="update")) == 1
+    await proxied.list(CONFIG_MAP, namespace)  # aiohttp would resend on a connection that it had used before.
     proxy.cut(after=True)
     with pytest.raises(Unreachable, match="dropped the connection"):
         await proxied.delete(CONFIG_MAP, "a", namespace)
@@ -93,3 +100,34 @@ async def test_a_write_on_its_way_lands_after_its_sender_has_gone(kube, proxy, p
     await eventually(lambda: kube.get(CONFIG_MAP, "a", namespace))
     with pytest.raises(Unreachable, match="closed"):
         await proxied.cluster_uid()
+
+
+async def test_each_warning_from_the_server_is_logged_once(kube, proxy, proxied, namespace):
+    with capture_logs() as logs:
+        for name in "ab":
+            await proxied._on_behalf_of("c", name).create(CONFIG_MAP, named(name, namespace, typo=1, slip=2))
+        await proxied.create(SECRET, named("a", namespace, hunter2=1))
+        proxy.fail(200, body=b"", headers={"Warning": '299 - "old, \\"API\\"", 110 - "stale"'}, verb="watch")
+        async with following(proxied, namespace):
+            await eventually(lambda: any(log.get("verb") == "watch" for log in logs))
+    assert sorted((log["verb"], log["resource"], log["text"]) for log in logs if "text" in log) == [
+        ("create", "configmaps", 'unknown field "slip"'),
+        ("create", "configmaps", 'unknown field "typo"'),
+        ("create", "secrets", "its text is withheld, as it may quote the Secret"),
+        ("watch", "configmaps", 'old, "API"'),
+    ]
+
+
+async def test_the_debug_log_shows_each_attempt_and_no_secret(stack, proxy, proxied, namespace, caplog):
+    caplog.set_level(logging.DEBUG, "longwatch.kube")
+    proxy.cut(verb="get")
+    await proxied.create(SECRET, named("a", namespace, stringData={"key": "hunter2"}))
+    await proxied.get(SECRET, "b", namespace)
+    path = f"/api/v1/namespaces/{namespace}/secrets"
+    records = [record for record in caplog.records if record.name == "longwatch.kube"]
+    assert [(record.verb, record.path, record.code) for record in records] == [
+        ("create", f"{path}?fieldManager=longwatch", 201),
+        ("get", f"{path}/b", "error"),
+        ("get", f"{path}/b", 404),
+    ]
+    assert not any(secret in str(vars(record)) for record in records for secret in ("hunter2", stack.token))

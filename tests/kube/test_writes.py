@@ -14,9 +14,8 @@ from longwatch.kube import (
     Invalid,
     NotFound,
 )
-from tests.kube.objects import config_maps, named
+from tests.kube.objects import POD_SPEC, config_maps, named
 
-POD_SPEC = {"schedulerName": "none", "containers": [{"name": "a", "image": "a"}]}
 DEPLOYMENT_SPEC = {
     "replicas": 0,
     "paused": True,

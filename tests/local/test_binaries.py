@@ -42,6 +42,17 @@ def test_an_old_or_broken_program_on_path_is_passed_over(tmp_path, no_extra, scr
         find_binary("helm")
 
 
+def test_temporal_on_path_is_judged_by_its_server(tmp_path, no_extra):
+    def temporal(output):
+        return program(tmp_path / "path", f"echo '{output}'").rename(tmp_path / "path" / "temporal")
+
+    from_conda_forge = temporal("temporal version 0.0.0-DEV (Server 1.31.0, UI 2.49.1)")
+    assert find_binary("temporal") == from_conda_forge
+    temporal("temporal version 1.5.1 (Server 1.29.1, UI 2.42.1)")
+    with pytest.raises(StackError, match=r"temporal Server 1\.31 or later"):
+        find_binary("temporal")
+
+
 def test_broken_kubebuilder_assets_are_an_error(tmp_path, monkeypatch):
     monkeypatch.setenv("KUBEBUILDER_ASSETS", str(tmp_path / "assets"))
     with pytest.raises(StackError, match="assets, which is not a folder"):

@@ -1,12 +1,10 @@
-from pathlib import Path
-
 import pytest
 import yaml
 
 from longwatch.local.definitions import OWN_CRDS, read_crds
 from longwatch.local.errors import StackError
+from tests.support.suites import read_upstream_crds
 
-UPSTREAM = Path(__file__).parents[3] / "shared" / "upstream" / "crds"
 # All that decides whether the server takes a value, and what it stores.
 CONSTRAINTS = (
     *("type", "format", "default", "nullable", "required", "enum"),
@@ -34,10 +32,13 @@ def identity(crd):
     return spec["group"], spec["scope"], names, versions
 
 
-@pytest.mark.skipif(not UPSTREAM.is_dir(), reason="the upstream projects' CRDs are not beside the checkout")
-def test_our_crds_have_the_names_scopes_versions_and_field_types_of_the_upstream_ones():
-    ours, theirs = ({crd["metadata"]["name"]: crd for crd in read_crds(f)} for f in (OWN_CRDS, UPSTREAM))
+@pytest.mark.upstream
+def test_our_crds_have_the_names_scopes_versions_and_field_types_of_the_upstream_ones(pytestconfig):
+    ours, theirs = {c["metadata"]["name"]: c for c in read_crds(OWN_CRDS)}, read_upstream_crds(pytestconfig)
     assert ours.keys() == theirs.keys() - {"meshes.appmesh.k8s.aws"}
+    # Open Cluster Management's copy of this CRD predates v1alpha2, which ours also serves.
+    profiles = ours["clusterprofiles.multicluster.x-k8s.io"]["spec"]
+    assert profiles["versions"].pop()["name"] == "v1alpha2"
     for name, crd in ours.items():
         assert identity(crd) == identity(theirs[name])
         for versions in zip(crd["spec"]["versions"], theirs[name]["spec"]["versions"], strict=True):

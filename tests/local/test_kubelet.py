@@ -66,6 +66,7 @@ def conditions(obj):
     return {condition["type"]: condition["status"] for condition in obj["status"].get("conditions", [])}
 
 
+@pytest.mark.slow
 async def test_a_budget_blocks_a_drain_until_there_is_one_more_replica(stack, kube, namespace, add_node):
     first = await add_node()
     named, labels = {"metadata": {"name": "web", "namespace": namespace}}, {"app": "web"}
@@ -132,6 +133,7 @@ async def test_a_pod_waits_for_its_node_and_goes_with_it(kube, namespace, pods, 
     assert await pods.get("marker")
 
 
+@pytest.mark.slow
 async def test_a_restarted_kubelet_catches_up_and_gives_no_address_twice(
     stack, kube, namespace, pods, add_node
 ):

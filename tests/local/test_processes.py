@@ -33,6 +33,8 @@ def living():
     }
 
 
+@pytest.mark.server
+@pytest.mark.slow
 async def test_servers_outlast_ctrl_c_but_not_a_killed_parent():
     command = [sys.executable, "-c", HOLD_A_STACK]
     with Child(command, stdout=subprocess.PIPE, text=True) as parent:

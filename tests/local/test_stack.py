@@ -19,6 +19,8 @@ from longwatch.local.kubelet import node
 from longwatch.local.stack import Stack
 from longwatch.testing import eventually
 
+pytestmark = pytest.mark.slow
+
 USER_FILES = (
     ".kube/config",
     ".aws/config",
@@ -85,7 +87,7 @@ def test_every_server_listens_on_loopback_only(stack):
             os.path.basename(os.path.realpath(fd)) for fd in Path(f"/proc/{server.process.pid}/fd").iterdir()
         }
         hosts[name] = {listening[link] for link in opened & listening.keys()}
-    assert hosts == {name: {"0100007F"} for name in hosts} | {"kubelet": set()}
+    assert hosts == {name: {"0100007F"} for name in hosts}
 
 
 def test_moto_serves_cloud_map(stack, monkeypatch):
@@ -105,6 +107,10 @@ async def test_an_identity_holds_exactly_its_rules(stack):
             await limited.get(CONFIG_MAP, "settings", "default")
         with pytest.raises(Forbidden):
             await limited.list(POD)
+    async with await Kube.connect(stack.kubeconfig_for([], {"default": rules})) as local:
+        assert await local.list(CONFIG_MAP, "default") == []
+        with pytest.raises(Forbidden):
+            await local.list(CONFIG_MAP, "kube-public")
     async with await Kube.connect(stack.kubeconfig_for([])) as powerless:
         with pytest.raises(Forbidden):
             await powerless.list(CONFIG_MAP, "kube-public")
@@ -160,6 +166,7 @@ def test_an_unknown_server_is_refused_with_the_choices(stack):
         stack.stop("apiserver")
 
 
+@pytest.mark.server
 def test_a_server_that_fails_is_named_with_its_log_and_nothing_is_left(tmp_path, monkeypatch):
     for name in ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl", "temporal"):
         (tmp_path / name).symlink_to(find_binary(name))

@@ -1,4 +1,4 @@
-"""A real watcher and a real worker behind fault proxies, and what befalls them."""
+"""A real watcher and a real worker behind fault proxies, and the faults that are injected into them."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ class Chaos:
             await self._running[role].logs("ready", 120)
 
     async def kill(self, role):
-        """A worker dies right after its next write if one comes soon, since that is when it hurts."""
+        """Kill a process. A worker is killed just after its next write, if one comes soon: the worst time."""
         victim = self._running[role]
         if role == "worker":
             written = asyncio.Event()
@@ -53,7 +53,7 @@ class Chaos:
         elif fault == "lose AWS's answers":
             self._lost_answers += times
         else:
-            # A watcher that is dead or starting has none open.
+            # A watcher that is dead or starting has no open watch.
             with suppress(AssertionError, ConnectionError):
                 if fault == "cut watches":
                     api.cut_watches()

@@ -1,4 +1,4 @@
-"""Users who change the objects of all six controllers at random. Few names, so that their edits collide."""
+"""Random edits to the objects of all six controllers. There are few names, so that edits collide."""
 
 from contextlib import suppress
 
@@ -32,7 +32,7 @@ _SETS, _CLUSTERS = ("prod", "lab"), ("east", "west", "north", "south")
 
 
 class Users:
-    """Every edit takes the generator that it draws from, so the seed alone decides what is attempted."""
+    """Every edit is given its random generator, so the seed alone decides what is attempted."""
 
     def __init__(self, kube, name, note):
         self.kube, self.name, self.namespaces = kube, name, (f"{name}-a", f"{name}-b")
@@ -63,7 +63,7 @@ class Users:
             await self.kube.create(NAMESPACE, {"metadata": metadata})
         for host in _HOSTS:
             await self.kube.create(NODE, node(host, {"pool": "soak"}))
-        # No kubelet serves this one, so its pods' status is ours to write.
+        # No kubelet serves this node, so the test can write its pods' status.
         await self.put(NODE, None, "soak-zoned", labels={"topology.kubernetes.io/zone": "zone-1"})
         await self.kube.create(HORIZONTAL_POD_AUTOSCALER, hpa(namespace=self.autoscaled[0]))
         for namespace, name in self.replicas:
@@ -95,7 +95,7 @@ class Users:
             await self.patch(NODE, None, host, {"spec": {"unschedulable": host in hosts}})
 
     async def rescale(self, rng):
-        """Never to a count that a surge could have set, which nobody could tell from that surge."""
+        """Avoid counts that a surge could set, since such an edit cannot be told from the surge."""
         key = rng.choice(list(self.replicas))
         self.replicas[key] = count = 1 if key == self.autoscaled else rng.choice((1, 4))
         await self.patch(DEPLOYMENT, *key, {"spec": {"replicas": count}})
@@ -218,7 +218,7 @@ class Users:
                     kind, namespace, name, [{"op": "add", "path": "/spec", "value": spec}], type="json"
                 )
         if status:
-            # A pod's conditions merge by type, as a kubelet's write leaves a readiness gate alone.
+            # Merge conditions by type, as a kubelet does, so that a readiness gate is left alone.
             type = "strategic" if kind == POD else "merge"
             await self.patch(kind, namespace, name, {"status": status}, type=type, subresource="status")
 

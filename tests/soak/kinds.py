@@ -1,4 +1,4 @@
-"""The kinds that the soak edits and reads, spelt out here so that it owes nothing to the product's rules."""
+"""The kinds that the soak edits and reads, defined here to be independent of the product's rules."""
 
 from longwatch.kube import (
     DEPLOYMENT,

@@ -1,4 +1,4 @@
-"""What must hold once all is quiet, by the controllers' documentation. It imports nothing of Longwatch.
+"""What the controllers' docs promise once edits have stopped. It imports nothing from Longwatch.
 
 Each check reads what users own, works out what the controller owes, and yields `(what, found, expected)`.
 Where the order of events decides, as with the size of a surge, `expected` is a `OneOf`.
@@ -21,7 +21,7 @@ class Snapshot:
     # Key -> the record with the highest sequence.
     planner: dict
     cluster_uid: str
-    # What the objects no longer tell: the replicas that users asked for, and every node they ever cordoned.
+    # What the objects no longer show: the replicas that users asked for, and every node they ever cordoned.
     replicas: dict
     ever_cordoned: set
 

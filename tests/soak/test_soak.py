@@ -1,4 +1,4 @@
-"""Random edits for all controllers under random kills and cuts, then quiet, then the oracle's verdict.
+"""Random edits for all controllers under random kills and cuts, followed by a check of the final state.
 
 SOAK_SEEDS chooses the seeds, as in `7`, `1-20` or `3,40-45`. A seed fixes the edits and the faults, but not
 how they interleave with the controllers, so a failure may take a few repeats to show again.
@@ -135,7 +135,7 @@ async def test_all_controllers_converge_after_random_edits_kills_and_cuts(seed, 
         chaos.relent()
         soak.note("quiet")
         await soak.converges(STEADY)
-        # The surges that survived all this must also end where they began.
+        # The surges that are still open must also return to their original replicas.
         await users.keep_cordoned([])
         await soak.converges(0)
         assert not chaos.died_unaided()

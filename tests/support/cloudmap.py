@@ -9,8 +9,8 @@ from datetime import timedelta
 import pytest
 
 from longwatch.controllers.cloudmap import cloudmap as stock
+from longwatch.controllers.cloudmap.rules.objects import GATE, VIRTUAL_NODE, Pod
 from longwatch.kube import EVENT, POD, NotFound, find_condition, parse
-from longwatch.rules.cloudmap import GATE, VIRTUAL_NODE, Pod
 from longwatch.testing import eventually
 from tests.support.cloudmap_proxy import CloudMapProxy
 
@@ -57,7 +57,7 @@ class World:
     async def cloud_namespace(self, name, action="CreateHttpNamespace", **request):
         await self.aws.moto(action, Name=name, **request)
         found = (await self.aws.moto("ListNamespaces"))["Namespaces"]
-        return next(each["Id"] for each in found if each["Name"] == name)
+        return [each["Id"] for each in found if each["Name"] == name][-1]
 
     async def node(self, name="web", *, metadata=None, **spec):
         body = virtual_node(name, self.namespace, **spec)
@@ -112,7 +112,7 @@ class World:
         return None
 
     async def add_service(self, name="web", instances=None, **request):
-        made = await self.aws.moto("CreateService", Name=name, NamespaceId=self.cloud_id, **request)
+        made = await self.aws.moto("CreateService", Name=name, **{"NamespaceId": self.cloud_id} | request)
         for address, attributes in (instances or {}).items():
             target = {"ServiceId": made["Service"]["Id"], "InstanceId": address}
             await self.aws.moto("RegisterInstance", **target, Attributes=attributes)
@@ -154,6 +154,14 @@ class World:
         return await self.until(
             lambda status: status["state"] == "idle" and not status["next_deadline"], name
         )
+
+    async def begin_a_registration(self):
+        """Run one pass over a VirtualNode with one pod, whose registration Cloud Map then leaves pending."""
+        await self.node()
+        await self.pod("web-1", "10.0.0.1")
+        self.aws.holding = True
+        await self.start(watcher=False)
+        await self.run()
 
     async def run(self, name="web"):
         """One manual pass, and its record."""

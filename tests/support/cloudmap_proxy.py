@@ -1,4 +1,4 @@
-"""A loopback proxy that gives moto's Cloud Map the habits of AWS, and checks every call on the way.
+"""A loopback proxy that makes moto's Cloud Map behave more like AWS, and checks every call on the way.
 
 moto neither pages its lists of namespaces and services nor throttles. Its operations finish at once, it adds
 a second instance where AWS updates the first, and it deletes a service that is in use.
@@ -14,6 +14,7 @@ from functools import cache
 import botocore.session
 from aiohttp import ClientSession, TCPConnector, web
 
+OWNER = "123456789012"
 _LISTS = {
     "ListNamespaces": "Namespaces",
     "ListServices": "Services",
@@ -70,6 +71,27 @@ class Refusal(Exception):
         self.body, self.status = {"__type": code, "Message": message}, status
 
 
+def _by_id(action, request):
+    """A request about a shared namespace, with the ids that moto wants. Bare ids find nothing, as in AWS."""
+    if action == "GetOperation" and request.get("OwnerAccount") != OWNER:
+        raise Refusal("OperationNotFound")
+    if action == "ListServices" and not request["Filters"][0]["Values"][0].startswith("arn:"):
+        raise Refusal("InvalidInput", "no such namespace in this account")
+    named = {key: request[key] for key in ("Id", "ServiceId", "NamespaceId") if key in request}
+    if not all(value.startswith("arn:") for value in named.values()):
+        raise Refusal("NamespaceNotFound" if "NamespaceId" in named else "ServiceNotFound")
+    return request | {key: value.rpartition("/")[2] for key, value in named.items()}
+
+
+def _with_owner(value):
+    if isinstance(value, list):
+        return [_with_owner(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    owner = {"ResourceOwner": OWNER} if "Arn" in value else {}
+    return {key: _with_owner(item) for key, item in value.items()} | owner
+
+
 @dataclass
 class _Operation:
     action: str
@@ -82,13 +104,14 @@ class CloudMapProxy:
 
     `refuse[action]` is a function of the request and its headers that may return a `Refusal`.
     `before[action]` is awaited ahead of each such call.
+    Set `shared` to make every namespace one that another account shares, which only ARNs can name.
     """
 
     def __init__(self, moto_url):
         self.moto_url = moto_url
         self.calls, self.violations, self.refuse = [], [], {}
         self.operations, self.before = {}, {}
-        self.holding, self.page_size = False, 100
+        self.holding, self.page_size, self.shared = False, 100, False
         self._names = defaultdict(set)
 
     async def __aenter__(self):
@@ -155,6 +178,8 @@ class CloudMapProxy:
         try:
             if action in self.refuse and (refusal := self.refuse[action](request, incoming.headers)):
                 raise refusal
+            if self.shared:
+                return web.json_response(_with_owner(await self._answer(action, _by_id(action, request))))
             return web.json_response(await self._answer(action, request))
         except Refusal as refusal:
             return web.json_response(refusal.body, status=refusal.status)

@@ -38,7 +38,7 @@ async def profile_when(hub, name, check, namespace=None):
 
 
 async def quiet(harness, namespace):
-    """Wait until the echoes of our own writes have died down, and return the number of passes."""
+    """Wait until the controller's own writes have stopped waking it, and return the number of passes."""
 
     async def passes_if_unchanged():
         before = await harness.status(clusterprofile, namespace)

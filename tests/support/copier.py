@@ -69,7 +69,7 @@ class Copier(KeyWorkflow):
         return None if plan.exists else Gone()
 
 
-# It does not watch its copies, so only the engine can put a late write right.
+# It does not watch its copies, so only the engine can correct a late write.
 copier = Controller(
     "copier",
     watches=[Watch(CONFIG_MAP, label_selector=SOURCE, fields=["data"])],

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import zip_longest
 
-from longwatch import rbac
+from longwatch.core import rbac
 from longwatch.kube import NAMESPACE, NotFound
 from longwatch.testing import Harness, eventually
 from tests.support.mortal_workers import cut_off
@@ -16,7 +16,7 @@ from tests.support.tripwire import OWNER, Tripwire, View, WiredView, comparable
 
 # A killed worker costs a 10 s timeout, and its successors start side by side on a busy machine.
 _PATIENCE = 150
-# More processes than this, starting at once, starve each other on two cores.
+# More workers than this starve each other on two cores, and their steps time out.
 _SIDE_BY_SIDE = 4
 
 
@@ -109,7 +109,7 @@ class Bench:
         """
         undisturbed = await self._live(kind, cut_off)
         rounds = list(zip_longest(*(dict.fromkeys(stage.writes) for stage in undisturbed)))
-        room = asyncio.Semaphore(len(rounds) if worker is cut_off else _SIDE_BY_SIDE)
+        room = asyncio.Semaphore(_SIDE_BY_SIDE)
 
         async def disturbed(fatal):
             async with room:

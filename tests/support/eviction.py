@@ -1,11 +1,17 @@
 """Objects for the cordon and surge controllers' tests."""
 
+from longwatch.controllers.eviction import EVICTION_AUTOSCALER
 from longwatch.kube import NODE, POD, POD_DISRUPTION_BUDGET, find_condition
-from longwatch.rules.eviction import EVICTION_AUTOSCALER
 
 
 async def set_cordon(kube, node, cordoned=True):
     await kube.patch(NODE, node, None, {"spec": {"unschedulable": cordoned}})
+
+
+async def set_taint(kube, node, key, *, keep=()):
+    """Replace the node's taints with NoSchedule ones: those in `keep`, and `key` unless it is None."""
+    taints = [{"key": each, "effect": "NoSchedule"} for each in (*keep, key) if each]
+    await kube.patch(NODE, node, None, {"spec": {"taints": taints}})
 
 
 async def create_pod(kube, namespace, name, node, labels=None, **metadata):

@@ -2,7 +2,14 @@
 
 import asyncio
 
-from longwatch.rules.clusterprofile import BINDING, CLUSTER, CLUSTER_SET, MANAGER, MEMBER_LABEL, PROFILE
+from longwatch.controllers.clusterprofile.rules import (
+    BINDING,
+    CLUSTER,
+    CLUSTER_SET,
+    MANAGER,
+    MEMBER_LABEL,
+    PROFILE,
+)
 
 THEN = "2020-01-01T00:00:00Z"
 MISTYPED = {"matchExpressions": [{"key": "env", "operator": "in", "values": ["prod"]}]}

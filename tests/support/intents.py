@@ -1,4 +1,4 @@
-"""Intents, and a planner that notes what it is given."""
+"""Intents, and a planner that keeps the records it is given."""
 
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -9,7 +9,7 @@ from temporalio import activity
 from temporalio.worker import Worker
 
 from longwatch.controllers.intent import intent as stock_intent
-from longwatch.rules.intent import INTENT
+from longwatch.controllers.intent.rules import INTENT
 from longwatch.testing import eventually
 
 LATENCY = {"name": "fast", "measuredBy": "default/p95", "value": 40}
@@ -23,7 +23,7 @@ def intent_body(namespace, name="web", **spec):
 
 
 class Planner:
-    """`answer`, if set, is awaited with each record once that is noted."""
+    """`answer`, if set, is awaited with each record after that is stored."""
 
     def __init__(self, client, task_queue):
         self.client, self.task_queue = client, task_queue

@@ -1,8 +1,18 @@
-"""A small life for each built-in controller that writes only to the cluster: set-up, changes and teardown."""
+"""Scripted scenarios, from creation to deletion, for the built-ins that write only to the cluster."""
 
 from longwatch.controllers.clusterprofile import clusterprofile
+from longwatch.controllers.clusterprofile.rules import (
+    BINDING,
+    CLUSTER,
+    CLUSTER_SET,
+    MEMBER_LABEL,
+    PROFILE,
+    SET_LABEL,
+)
 from longwatch.controllers.cordon import cordon
+from longwatch.controllers.eviction import ENABLE, EVICTION_AUTOSCALER
 from longwatch.controllers.skyhook import skyhook
+from longwatch.controllers.skyhook.rules import SKYHOOK
 from longwatch.controllers.surge import surge
 from longwatch.kube import (
     DEPLOYMENT,
@@ -13,9 +23,6 @@ from longwatch.kube import (
     POD_DISRUPTION_BUDGET,
     find_condition,
 )
-from longwatch.rules.clusterprofile import BINDING, CLUSTER, CLUSTER_SET, MEMBER_LABEL, PROFILE, SET_LABEL
-from longwatch.rules.eviction import ENABLE, EVICTION_AUTOSCALER
-from longwatch.rules.skyhook import SKYHOOK
 from longwatch.testing import eventually
 from tests.support import hub
 from tests.support.crashing import Life

@@ -1,14 +1,14 @@
-"""A small life for each built-in controller that writes outside the cluster."""
+"""Scripted scenarios, from creation to deletion, for the built-ins that write outside the cluster."""
 
 import json
 
 import pytest
 
 from longwatch.controllers.cloudmap import cloudmap
+from longwatch.controllers.cloudmap.rules.objects import GATE, RECORD, SERVICE_ARN, VIRTUAL_NODE
 from longwatch.controllers.intent import intent
+from longwatch.controllers.intent.rules import INTENT
 from longwatch.kube import POD
-from longwatch.rules.cloudmap import GATE, RECORD, SERVICE_ARN, VIRTUAL_NODE
-from longwatch.rules.intent import INTENT
 from tests.support.cloudmap import World, pod_status
 from tests.support.cloudmap_proxy import Refusal
 from tests.support.crashing import Bench, Life
@@ -19,7 +19,7 @@ _WRITES = {"CreateService", "DeleteService", "RegisterInstance", "DeregisterInst
 
 
 class WiredCloud:
-    """Leads each write to Cloud Map over the tripwire of the run that its service is named after."""
+    """Passes each Cloud Map write through the tripwire of the run that its service is named after."""
 
     def __init__(self, world):
         self.world, self.wires, self.services = world, {}, {}

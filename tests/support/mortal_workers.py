@@ -1,4 +1,4 @@
-"""Two ways for a worker to end at its tripwire: a quick likeness of a crash, and a real one."""
+"""Two ways for a worker to end at its tripwire: a quick simulation of a crash, and a real one."""
 
 from contextlib import asynccontextmanager, closing
 

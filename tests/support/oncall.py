@@ -8,6 +8,7 @@ from datetime import timedelta
 from temporalio import workflow
 
 from longwatch import Again, Context, Controller, Done, Failed, Gone, KeyWorkflow, Right, Settings, Watch
+from longwatch.client.visibility import open_keys
 from longwatch.kube import CONFIG_MAP, EVENT
 
 HOSTILE = "\x1b[2J[bold]x[/bold] `a` <img src=x> [link](http://127.0.0.1:1/) **b** | \u202e\\"
@@ -78,6 +79,18 @@ publisher = Controller(
 async def put(kube, namespace, name, **data):
     await kube.apply(CONFIG_MAP, {"metadata": {"name": name, "namespace": namespace}, "data": data})
     return f"{namespace}/{name}"
+
+
+async def listed_as(harness, *states):
+    """Wait until the instance's open keys are listed in exactly these states."""
+    # Commands import this module for its controllers, and should not pay for importing pytest.
+    from longwatch.testing import eventually
+
+    async def listed():
+        found = [listing.state async for _, listing in open_keys(harness.client, harness.instance)]
+        return sorted(found) == sorted(states)
+
+    await eventually(listed)
 
 
 async def read_only(stack, proxy):

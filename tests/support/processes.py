@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -45,15 +46,15 @@ class Process:
 class Processes:
     """Starts commands on the local stack as the instance of `harness`, whose methods then read their keys."""
 
-    def __init__(self, stack, instance, directory):
+    def __init__(self, stack, instance, directory, python=sys.executable):
         self.env = stack.env() | {"LONGWATCH_INSTANCE": instance}
-        self.started = []
+        self.started, self._python = [], python
         self._directory, self._cleanup = directory, ExitStack()
 
     def spawn(self, *arguments, env=None, module="longwatch", cwd=ROOT):
         log_file = self._directory / f"{len(self.started)}-{arguments[0].strip('-')}.log"
         output = self._cleanup.enter_context(log_file.open("w"))
-        command = [sys.executable, "-m", module, *map(str, arguments)]
+        command = [self._python, "-m", module, *map(str, arguments)]
         child = Child(command, env=self.env | (env or {}), cwd=cwd, stdout=output, stderr=output)
         self._cleanup.callback(child.stop, 0)
         self.started.append(Process(child, log_file))
@@ -69,7 +70,7 @@ class Processes:
         """Run a command to its end, and return its CompletedProcess."""
         return await asyncio.to_thread(
             subprocess.run,
-            [sys.executable, "-m", "longwatch", *map(str, arguments)],
+            [self._python, "-m", "longwatch", *map(str, arguments)],
             env=self.env | (env or {}),
             cwd=cwd,
             capture_output=True,
@@ -82,6 +83,20 @@ class Processes:
         # pytest shows this only for a test that failed.
         for process in self.started:
             print(f"--- {process.log_file.name}\n{process.log_file.read_text()[-6000:]}")
+
+
+def run_own_tests(folder):
+    """Run a project's tests as its user would, and return pytest's output once they have passed."""
+    env = {
+        name: value for name, value in os.environ.items() if not name.startswith(("LONGWATCH_", "PYTEST_"))
+    }
+    command = [sys.executable, "-m", "pytest", "-q"]
+    with Child(
+        command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as run:
+        output, _ = run.communicate(timeout=200)
+    assert run.returncode == 0, output
+    return output
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@
         held.release()
         proxy.cut_watches(resource="pods")                    # the open ones; also silence_watches, inject
 
-A fault strikes one request unless `times` says otherwise (None is all). See proxy_rules.py for all faults
+A fault affects one request unless `times` says otherwise (None is all). See proxy_rules.py for all faults
 and filters. The proxy runs on the test's event loop, so a blocking call in the test stalls it.
 """
 
@@ -37,7 +37,7 @@ _HOP_HEADERS = {"host", "connection", "content-length", "transfer-encoding", "ac
 
 class Proxy(Rules):
     def __init__(self, kubeconfig, *, client_authority=None):
-        """With `client_authority` (PEM), callers must also present a certificate that it vouches for."""
+        """With `client_authority` (PEM), callers must also present a certificate that it has signed."""
         super().__init__()
         self.requests = []
         self._base = Path(kubeconfig)
@@ -139,7 +139,7 @@ class Proxy(Rules):
         task = asyncio.create_task(self._relay(request, reply, [f for f in self.faults if f.claims(request)]))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        # A write that is on its way arrives whatever becomes of its sender.
+        # A write that was sent still reaches the server if its sender disconnects.
         await (asyncio.shield(task) if request.is_write else task)
         return reply.response
 
@@ -172,18 +172,18 @@ class Proxy(Rules):
 
 
 class _Reply:
-    """The answer on its way back, and what is to go wrong with it."""
+    """The response to the client, and the faults to inject into it."""
 
     def __init__(self, incoming):
         self.incoming = incoming
         self.response = web.StreamResponse()
         self.silent = False
         self.piece = None
-        self.limit = None  # A fault that strikes at a byte of the answer, and its request.
+        self.limit = None  # A fault that begins at a given byte of the answer, and its request.
         self._sent = 0
 
     async def begin(self, status, headers):
-        kept = {key: value for key, value in (headers or {}).items() if key.lower() not in _HOP_HEADERS}
+        kept = [(key, value) for key, value in (headers or {}).items() if key.lower() not in _HOP_HEADERS]
         self.response = web.StreamResponse(status=status, headers=kept)
         await self.response.prepare(self.incoming)
         await self.send(b"")

@@ -72,12 +72,12 @@ class Fault:
         return self._matched > self.skip and (self.times is None or self._matched <= self.skip + self.times)
 
     async def reached(self, count=1, timeout=30):
-        """Wait until the fault has struck `count` requests, and return the last of those."""
+        """Wait until the fault has affected `count` requests, and return the last of those."""
         await eventually(lambda: len(self.hits) >= count, timeout)
         return self.hits[count - 1]
 
     def release(self):
-        """Let held requests go on, and strike no more."""
+        """Let held requests continue, and affect no further request."""
         self.released.set()
 
 
@@ -88,7 +88,7 @@ class Rules:
         self.faults = []
 
     def hold(self, *, after=False, **which):
-        """Keep the request, or with `after` its answer, until `release`. A write outlives its sender."""
+        """Hold the request, or with `after` its answer, until `release`, even if a writer disconnects."""
         return self._add("hold", None, after, **which)
 
     def call(self, function: Callable, *, after=False, **which):

@@ -9,7 +9,7 @@ from temporalio.api.enums.v1 import EventType
 from temporalio.service import RPCError, RPCStatusCode
 
 from longwatch import Controller, Right, Watch
-from longwatch.keys import workflow_id
+from longwatch.core.keys import workflow_id
 from longwatch.kube import CONFIG_MAP, EVENT
 from longwatch.testing import eventually
 from tests.support.copier import COPY_OF, SOURCE, copier

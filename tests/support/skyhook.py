@@ -1,14 +1,15 @@
 """Skyhooks, and a fixture that makes and removes them and their nodes."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
 from longwatch.controllers.skyhook import skyhook as stock
-from longwatch.kube import EVENT, NODE
-from longwatch.rules.skyhook import SKYHOOK, label_for
+from longwatch.controllers.skyhook.rules import NODEWRIGHT, SKYHOOK, label_for
+from longwatch.kube import EVENT, NODE, KindMissing
 from longwatch.testing import eventually
 
 skyhook = replace(stock, window=timedelta())
@@ -30,8 +31,8 @@ class Fleet:
         await self.kube.create(NODE, {"metadata": {"name": name, "labels": labels}})
         self.nodes.append(name)
 
-    async def add_skyhook(self, name, selector):
-        await self.kube.create(SKYHOOK, skyhook_object(name, selector))
+    async def add_skyhook(self, name, selector, kind=SKYHOOK):
+        await self.kube.create(kind, skyhook_object(name, selector))
 
     async def relabel(self, node, labels):
         await self.kube.patch(NODE, node, None, {"metadata": {"labels": labels}})
@@ -47,8 +48,8 @@ class Fleet:
 
         await eventually(check)
 
-    async def notes(self, name):
-        uid = (await self.kube.get(SKYHOOK, name))["metadata"]["uid"]
+    async def notes(self, name, kind=SKYHOOK):
+        uid = (await self.kube.get(kind, name))["metadata"]["uid"]
         return [event["note"] for event in await self.kube.list(EVENT, fields={"regarding.uid": uid})]
 
     async def has_event(self, name, note):
@@ -61,6 +62,8 @@ async def fleet(kube, harness):
     made = Fleet(kube)
     yield made
     await harness.stop()
-    for found in await kube.list(SKYHOOK, metadata_only=True):
-        await kube.delete(SKYHOOK, found["metadata"]["name"])
+    for kind in (SKYHOOK, NODEWRIGHT):
+        with suppress(KindMissing):
+            for found in await kube.list(kind, metadata_only=True):
+                await kube.delete(kind, found["metadata"]["name"])
     await asyncio.gather(*(kube.delete(NODE, name) for name in made.nodes))

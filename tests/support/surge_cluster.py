@@ -1,33 +1,40 @@
 """A namespace with simulated nodes of its own, for the surge controller's tests on the local stack."""
 
 import asyncio
+import json
+from collections import defaultdict
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
+from longwatch.controllers.eviction import ENABLE, EVICTION_AUTOSCALER, is_live
 from longwatch.controllers.surge import surge as stock_surge
+from longwatch.controllers.surge.rules.scalers import SCALED_OBJECT, floor
 from longwatch.kube import (
     DEPLOYMENT,
     EVENT,
     HORIZONTAL_POD_AUTOSCALER,
+    JOB,
     NAMESPACE,
     NODE,
     POD,
     POD_DISRUPTION_BUDGET,
+    NotFound,
+    informer,
+    is_condition_true,
 )
 from longwatch.local.kubelet import node
-from longwatch.rules.eviction import ENABLE, EVICTION_AUTOSCALER
-from longwatch.rules.surge_marks import SCALED_OBJECT, floor
 from longwatch.testing import eventually
 from tests.support.eviction import create_budget, set_cordon
 from tests.support.surge import condition, deployment, marks
 
 surge = replace(stock_surge, window=timedelta()).configured(cooldown="1s")
-# Whatever happens under this one was not the work of a timer.
+# Its timers never fire within a test, so whatever happens under it was caused by a watch.
 patient_surge = surge.configured(cooldown="1h")
 
-_KINDS = {kind.name: kind for kind in (DEPLOYMENT, HORIZONTAL_POD_AUTOSCALER, SCALED_OBJECT)}
+_KINDS = {kind.name: kind for kind in (DEPLOYMENT, HORIZONTAL_POD_AUTOSCALER, SCALED_OBJECT, JOB)}
 
 
 class Shop:
@@ -43,12 +50,20 @@ class Shop:
         )
         self.nodes.append(manifest["metadata"]["name"])
 
-    async def create(self, manifest):
+    def placed(self, manifest):
         manifest["metadata"]["namespace"] = self.namespace
-        if manifest["kind"] == DEPLOYMENT.name:
+        if "template" in manifest["spec"]:
             placement = {"nodeSelector": {"pool": self.namespace}, "tolerations": [{"key": "pool"}]}
             manifest["spec"]["template"]["spec"] |= placement
-        return await self.kube.create(_KINDS[manifest["kind"]], manifest)
+        return manifest
+
+    async def create(self, manifest):
+        return await self.kube.create(_KINDS[manifest["kind"]], self.placed(manifest))
+
+    async def apply(self, *manifests, manager="helm"):
+        """A server-side apply that fails on a conflict, as Helm's does."""
+        text = "\n".join(json.dumps(self.placed(manifest)) for manifest in manifests)
+        await self.kubectl("apply", "--server-side", f"--field-manager={manager}", "-f", "-", input=text)
 
     async def deploy(self, name="web", replicas=1, budget=None, **options):
         """A ready Deployment, whose budget needs every replica unless `budget` says otherwise."""
@@ -103,15 +118,63 @@ class Shop:
     async def reports(self, wanted, name="web"):
         return await self.until(EVICTION_AUTOSCALER, lambda obj: condition(obj) == wanted, name)
 
+    async def degraded(self, reason, name="web"):
+        """Wait for this reason, and return its message."""
+        return (await self.reports(f"Degraded/{reason}", name))["status"]["conditions"][0]["message"]
+
+    async def pods(self, app="web", node=None):
+        """The names of the app's pods."""
+        fields = {"spec.nodeName": node} if node else None
+        pods = await self.kube.list(POD, self.namespace, labels={"app": app}, fields=fields)
+        return sorted(pod["metadata"]["name"] for pod in pods if is_live(pod))
+
+    async def evict(self, *apps):
+        """One round of a drain of the first node, in the order of `apps`. True once it has none of them."""
+        names = [name for app in apps or ["web"] for name in await self.pods(app, self.nodes[0])]
+        for name in names:
+            await self.kube.evict(name, self.namespace)
+        return not names
+
+    @asynccontextmanager
+    async def fewest_ready(self):
+        """Yields the lowest number of ready pods that each app has had so far, from a watch on the pods."""
+        ready, fewest = defaultdict(set), {}
+
+        def see(pod, present):
+            app, serves = pod["metadata"]["labels"]["app"], is_live(pod) and is_condition_true(pod, "Ready")
+            (ready[app].add if present and serves else ready[app].discard)(pod["metadata"]["uid"])
+            if app in fewest:
+                fewest[app] = min(fewest[app], len(ready[app]))
+
+        async def follow():
+            async for event in informer.follow(self.kube, POD, namespace=self.namespace):
+                match event:
+                    case informer.Listed(pods):
+                        for pod in pods:
+                            see(pod, True)
+                    case informer.ListDone():
+                        fewest.update({app: len(uids) for app, uids in ready.items()} | fewest)
+                    case informer.Changed(pod) | informer.Deleted(pod):
+                        see(pod, isinstance(event, informer.Changed))
+
+        task = asyncio.create_task(follow())
+        try:
+            await eventually(lambda: fewest)
+            yield fewest
+            assert not task.done()
+        finally:
+            task.cancel()
+
     async def events(self, reason):
         return await self.kube.list(EVENT, self.namespace, fields={"reason": reason})
 
     async def close(self):
         await self.harness.stop()
         for autoscaler in await self.kube.list(EVICTION_AUTOSCALER, self.namespace):
-            unpinned = {"metadata": {"finalizers": None}}
-            await self.patch(EVICTION_AUTOSCALER, unpinned, autoscaler["metadata"]["name"])
-        for kind in (POD_DISRUPTION_BUDGET, DEPLOYMENT, POD):
+            with suppress(NotFound):
+                freed = {"metadata": {"finalizers": None}}
+                await self.patch(EVICTION_AUTOSCALER, freed, autoscaler["metadata"]["name"])
+        for kind in (POD_DISRUPTION_BUDGET, HORIZONTAL_POD_AUTOSCALER, DEPLOYMENT, JOB, POD):
             for obj in await self.kube.list(kind, self.namespace, metadata_only=True):
                 await self.delete(kind, obj["metadata"]["name"])
         for name in self.nodes:

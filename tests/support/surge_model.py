@@ -4,14 +4,17 @@ from copy import deepcopy
 from datetime import UTC, datetime
 from itertools import count
 
+from longwatch.controllers.eviction import ENABLE
+from longwatch.controllers.surge.rules.decisions import decide
+from longwatch.controllers.surge.rules.plan import clocks_of, details_of
+from longwatch.controllers.surge.rules.scalers import floor
+from longwatch.controllers.surge.rules.settings import SurgeSettings
+from longwatch.controllers.surge.rules.world import World
 from longwatch.kube import timestamp
-from longwatch.rules.eviction import ENABLE
-from longwatch.rules.surge import Clocks, decide
-from longwatch.rules.surge_marks import floor
-from longwatch.rules.surge_objects import SurgeSettings, World
 from tests.support.surge import condition
 
 EAS, PDB, HPA = "EvictionAutoScaler", "PodDisruptionBudget", "HorizontalPodAutoscaler"
+NODES = {name: {"spec": {"unschedulable": True}} for name in ("cordoned", "also-cordoned")}
 
 
 def merged(obj, patch):
@@ -26,20 +29,23 @@ def merged(obj, patch):
 def pod(node, *, ready=True, phase="Running", app="web", **metadata):
     owners = [{"kind": "ReplicaSet", "name": app}]
     return {
-        "metadata": {"labels": {"app": app}, "ownerReferences": owners, **metadata},
+        "metadata": {"name": f"{app}-1", "labels": {"app": app}, "ownerReferences": owners, **metadata},
         "spec": {"nodeName": node} if node else {},
         "status": {"phase": phase, "conditions": [{"type": "Ready", "status": str(ready)}]},
     }
 
 
 class Model:
+    # A test of two keys that share a surge turns this off, as if their budgets selected different pods.
+    sees_other_budgets = True
+
     def __init__(self, *manifests, displaced=1, **settings):
         self.settings, self.now = SurgeSettings(**settings), 2e9
         self.objects, self.clocks, self._serial = {}, {}, count(1)
         self.add({"kind": "Namespace", "metadata": {"name": "shop", "annotations": {ENABLE: "true"}}})
         for manifest in manifests:
             self.add(manifest)
-        self.pods = {}
+        self.pods, self.counted = {}, []
         self.add_budget("web", displaced)
 
     def add(self, manifest):
@@ -60,7 +66,11 @@ class Model:
         self.add({"kind": EAS, "metadata": {"name": "web"}, "spec": spec, "status": status})
 
     def displace(self, number, budget="web"):
-        self.pods[budget] = [pod("cordoned")] * number + [pod("open")] * 200 * (not number)
+        """Put this many of the budget's pods on a cordoned node. With 0, enough ready ones run elsewhere."""
+        selector = (self.get(PDB, budget) or {}).get("spec", {}).get("selector") or {}
+        app = selector.get("matchLabels", {}).get("app", "web")
+        replicas = max((floor(obj) for obj in self.all("Deployment")), default=1)
+        self.pods[budget] = [pod("cordoned", app=app)] * number or [pod("open", app=app)] * max(replicas, 1)
 
     def announce(self, ago=0):
         time = timestamp(datetime.fromtimestamp(self.now - ago, UTC))
@@ -83,24 +93,28 @@ class Model:
             del self.objects[kind, name]
 
     def delete(self, kind, name="web"):
-        self.patch(kind, {"metadata": {"deletionTimestamp": "now"}}, name)
+        self.patch(kind, {"metadata": {"deletionTimestamp": "2030-01-01T00:00:00Z"}}, name)
 
-    def plan(self, key="web"):
-        def of(*kinds):
-            return [obj for kind in kinds for (has, _), obj in self.objects.items() if has == kind]
+    def all(self, *kinds):
+        return [obj for kind in kinds for (has, _), obj in self.objects.items() if has == kind]
 
-        world = World(
+    def world(self, key="web"):
+        return World(
             key,
+            self.settings,
             self.get("Namespace", "shop"),
             self.get(PDB, key),
             self.get(EAS, key),
-            {obj["metadata"]["name"]: obj for obj in of("Deployment")},
-            of("ScaledObject", HPA),
+            {obj["metadata"]["name"]: obj for obj in self.all("Deployment")},
+            self.all("ScaledObject", HPA),
             self.pods.get(key, []),
-            cordoned=frozenset({"cordoned", "also-cordoned"}),
+            NODES,
+            budgets=self.all(PDB) if self.sees_other_budgets else None,
         )
-        plan = decide(world, self.settings, self.clocks.get(key, Clocks()), self.now)
-        self.clocks[key] = plan.clocks
+
+    def plan(self, key="web"):
+        plan = decide(self.world(key), clocks_of(self.clocks.get(key, {})), self.now)
+        self.clocks[key] = details_of(plan.clocks)
         return plan
 
     def writes(self, plan):
@@ -112,13 +126,14 @@ class Model:
             if (current and current["metadata"]["resourceVersion"]) != version:
                 return
             if change.verb == "create":
-                self.add({"kind": change.kind} | deepcopy(change.body))
+                self.add({"apiVersion": "example/v1", "kind": change.kind} | deepcopy(change.body))
             elif change.verb == "delete":
                 self.delete(change.kind, change.name)
             else:
                 self.patch(change.kind, change.body, change.name)
             if written := self.get(change.kind, change.name):
                 versions[change.uid] = written["metadata"]["resourceVersion"]
+            self.counted += filter(None, [change.counted_as])
             yield change
 
     def settle(self, key="web", *, after=0):
@@ -141,6 +156,10 @@ class Model:
     @property
     def condition(self):
         return condition(self.get(EAS))
+
+    @property
+    def message(self):
+        return self.status["conditions"][0]["message"]
 
     @property
     def status(self):

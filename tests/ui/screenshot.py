@@ -5,7 +5,7 @@ import base64
 
 from temporalio.client import Client
 
-from longwatch.cli.describe import workflow_url
+from longwatch.cli.web_ui import workflow_url
 from longwatch.controllers.cordon import cordon
 from longwatch.kube import NAMESPACE, NODE, POD_DISRUPTION_BUDGET, Kube
 from longwatch.local.stack import Stack

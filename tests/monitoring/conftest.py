@@ -1,0 +1,1 @@
+from tests.deploy.conftest import ports  # noqa: F401
