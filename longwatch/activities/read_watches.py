@@ -2,11 +2,11 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import structlog
 
-from longwatch.kube import Kube, informer
+from longwatch.kube import Kind, Kube, informer, reading
 from longwatch.kube.errors import Expired
 from longwatch.kube.reader import Read
 
@@ -20,10 +20,14 @@ class ReadWatches:
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
         self._tasks: dict[Read, asyncio.Task[None]] = {}
+        # The resourceVersion of each kind's last event.
+        self._heard: dict[Kind, str] = {}
         self.changed = asyncio.Event()
 
-    def follow(self, reads: Iterable[Read]) -> None:
+    def follow(self, reads: Collection[Read]) -> None:
         """Watch these reads and no others. Raises what ended an earlier watch, which never ends otherwise."""
+        if any(map(self._is_behind_its_watch, reads)):
+            self.changed.set()
         wanted = _merged(reads)
         for read, task in list(self._tasks.items()):
             if task.done():
@@ -37,6 +41,12 @@ class ReadWatches:
         for task in self._tasks.values():
             task.cancel()
 
+    def _is_behind_its_watch(self, read: Read) -> bool:
+        """A cached list may lack the change that woke the wait, and no second event would come for it."""
+        answered, heard = read.version or "", self._heard.get(read.kind, "")
+        # An aggregated API server may use resourceVersions that are not numbers.
+        return read.cached and answered.isdecimal() and heard.isdecimal() and int(answered) < int(heard)
+
     async def _watch(self, read: Read) -> None:
         last_error = ""
         async for event in informer.follow(
@@ -48,8 +58,13 @@ class ReadWatches:
             metadata_only=True,
             since=read.version,
         ):
+            if isinstance(event, informer.Changed | informer.Deleted):
+                self._heard[read.kind] = reading.version_of(event.object) or ""
+                self.changed.set()
             # A list counts as a change, since an object may have changed between the step and this list.
-            if isinstance(event, informer.Changed | informer.Deleted | informer.ListDone):
+            elif isinstance(event, informer.ListDone):
+                # Versions may have gone back, as after a restore of etcd.
+                self._heard.pop(read.kind, None)
                 self.changed.set()
             # An object that has not changed for long is too old to watch from, and then a list follows.
             elif isinstance(event, informer.Interrupted) and not isinstance(event.error, Expired):
@@ -64,8 +79,9 @@ def _merged(reads: Iterable[Read]) -> set[Read]:
     groups: dict[Read, set[Read]] = defaultdict(set)
     for read in reads:
         groups[Read(read.kind, read.namespace)].add(read)
-    return {
-        read
-        for whole, group in groups.items()
-        for read in ({whole} if whole in group or len(group) > _NARROW_WATCHES else group)
-    }
+    return {read for whole, group in groups.items() for read in _covering(whole, group)}
+
+
+def _covering(whole: Read, group: set[Read]) -> set[Read]:
+    """`whole` has no resourceVersion, so its watch begins with a list. A single read is spared that."""
+    return {whole} if len(group) > (1 if whole in group else _NARROW_WATCHES) else group

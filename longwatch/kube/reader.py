@@ -31,6 +31,7 @@ class Read:
     fields: str | None = None
     # The resourceVersion of the answer, if it had one. A watch from there misses no later change.
     version: str | None = field(default=None, compare=False)
+    cached: bool = field(default=False, compare=False)
 
     @classmethod
     def of_object(cls, kind: Kind, name: str, namespace: str | None) -> "Read":
@@ -208,7 +209,8 @@ class Reader:
                             page.objects if model is None else [parse(model, obj) for obj in page.objects]
                         )
                 selectors = query.get("labelSelector"), query.get("fieldSelector")
-                self._on_read(Read(target.kind, target.namespace, *selectors, page.resource_version or None))
+                version = page.resource_version or None
+                self._on_read(Read(target.kind, target.namespace, *selectors, version, cached))
                 return found
             except Expired:
                 if attempt == _LIST_ATTEMPTS:
