@@ -17,7 +17,7 @@ from longwatch.kube import (
 )
 from longwatch.local.kubelet import PodRule
 from tests.support.kinds import DAEMON_SET
-from tests.support.rollout_fleet import NOOP, REBOOT, hold, nodewright_only, package
+from tests.support.rollout_fleet import NOOP, REBOOT, hold, nodewright_only, package, skyhook_only
 from tests.support.rollout_history import moment
 
 pytestmark = pytest.mark.slow
@@ -28,6 +28,19 @@ WHOLE = ["apply", "config", "interrupt", "post-interrupt"]
 
 def restarts(*services):
     return package(interrupt={"type": "service", "services": services})
+
+
+@skyhook_only
+async def test_the_pods_of_a_node_are_listed_once_between_a_stage_and_its_interrupt(fleet):
+    [node] = await fleet.add_nodes(1)
+    demo, proxy = await fleet.create(packages={"tuning": package(interrupt=NOOP)}), await fleet.proxy()
+    await fleet.harness.start(fleet.controller, kubeconfig=proxy.kubeconfig)
+    await demo.starts(node, "post-interrupt")
+    about_pods = proxy.seen(resource="pods")
+    config_removed = about_pods.index(proxy.seen(verb="delete", resource="pods")[1])
+    interrupt_started = about_pods.index(proxy.seen(verb="create", resource="pods")[2])
+    between = about_pods[config_removed + 1 : interrupt_started]
+    assert [request.verb for request in between if "fieldSelector" in request.query] == ["list"]
 
 
 def payload(run):

@@ -79,6 +79,9 @@ async def _take_turns(ctx: Context, work: Work, *, may_interrupt: bool) -> Next:
             # The end of this operation wakes the pass, which makes the ConfigMap again.
             return Next("stop")
         await _carry_out(ctx, rollout, turn, order or 0, [each or [] for each in files])
+        if turn.action == "interrupt":
+            # That step reads the node again and decides for itself.
+            return Next("interrupt", order)
         view = await read_node(ctx, visit)
     raise RuntimeError(f"the stages of {visit.item} keep changing; is another controller editing them?")
 
