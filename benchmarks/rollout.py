@@ -37,7 +37,7 @@ from longwatch.local.stack import Stack
 
 _READS = ("get", "list", "watch")
 _ETCD_LIMIT_KIB = 1536
-_PATIENCE = 3600
+_PATIENCE = 7200
 _SCENARIOS = "scaling", "paced", "status"
 
 
@@ -212,17 +212,17 @@ async def _scaling(form: Form, small: int, large: int, result: Result) -> None:
     ]
 
 
-async def _paced(form: Form, count: int, seconds: tuple[float, float], result: Result) -> None:
-    """Only the fleet's last batch runs, which is when the object that each stage reads is at its largest."""
-    chance, nodes, batch = random.Random(1), _nodes(count), max(count // 10, 1)
-    _mark_installed(form, nodes[batch:], _tuning())
-    for manifest in nodes[:batch]:
+async def _paced(form: Form, count: int, batches: int, seconds: tuple[float, float], result: Result) -> None:
+    """Run the fleet's last batches, since the object that each stage reads is then at its largest."""
+    chance, nodes, due = random.Random(1), _nodes(count), max(count * batches // 10, 1)
+    _mark_installed(form, nodes[due:], _tuning())
+    for manifest in nodes[:due]:
         # A stage's pod has one or the other of these containers.
         rules = [
             PodRule(container=name, seconds=chance.uniform(*seconds)) for name in ("*-init", "interrupt")
         ]
         manifest["metadata"]["annotations"] = {RULES: write_rules(rules)}
-    gaps = (await _measure(form, nodes, batch)).gaps
+    gaps = (await _measure(form, nodes, due)).gaps
     stages = "stages of {:g} to {:g} s".format(*seconds)
     work = f"From a stage's end to the next one's start, {count:,} nodes, {stages}"
     result.figures = [Figure(work, "s", gaps, 1)]
@@ -269,6 +269,7 @@ async def _run(scenarios: Mapping[str, Callable[[Result], Awaitable[None]]]) -> 
 @click.option(
     "--stage-seconds", type=(float, float), default=(30, 90), help="The range of a paced stage's length."
 )
+@click.option("--batches", type=click.IntRange(1, 10), default=1, help="How many paced batches to run.")
 @click.option("--form", type=click.Choice(list(FORMS)), default="skyhook", help="Which kind to roll out.")
 def main(
     small: int,
@@ -276,12 +277,13 @@ def main(
     status_nodes: int,
     only: Sequence[str],
     stage_seconds: tuple[float, float],
+    batches: int,
     form: str,
 ) -> None:
     """Benchmark the rollout controller. Exits with 1 if a target is missed or a scenario fails."""
     scenarios = {
         "scaling": partial(_scaling, FORMS[form], small, large),
-        "paced": partial(_paced, FORMS[form], large, stage_seconds),
+        "paced": partial(_paced, FORMS[form], large, batches, stage_seconds),
         "status": partial(_status_size, FORMS[form], status_nodes),
     }
     try:
