@@ -107,14 +107,16 @@ class Model:
             store(mark.edit)
         return plans
 
-    def turn(self, node="n00", name="demo"):
+    def view(self, node="n00", name="demo"):
         found = [runs.identify(self.form, obj) for obj in self.runs.values()]
         found = [runs.observe(self.form, run, self.pods, self.now) for run in found if run.node == node]
         others = [run.name for run in found if run.rollout != name and run.is_at_work]
         own = [run for run in found if run.rollout == name]
         pods = [pod for pod in self.pods if pod["spec"].get("nodeName") == node]
-        view = NodeView(self.nodes[node], pods, own, others, self.now)
-        return take_turn(self.rollout(name), SETTINGS, view, may_interrupt=True)
+        return NodeView(self.nodes[node], pods, own, others, self.now)
+
+    def turn(self, node="n00", name="demo"):
+        return take_turn(self.rollout(name), SETTINGS, self.view(node, name), may_interrupt=True)
 
     def work(self, node="n00", name="demo", writes=None):
         """Take one turn. With `writes`, the worker dies after that many."""

@@ -111,7 +111,13 @@ class Drain:
 
 @dataclass(frozen=True)
 class Next:
-    """What the operation does next. A wait ends early once the node no longer has the fingerprint `seen`."""
+    """What the operation does next.
+
+    Attributes:
+        seen: A wait ends early once the node no longer has this fingerprint.
+        interrupt_follows: The awaited stage is the last before an interrupt, so one step can record the
+            first and start the second.
+    """
 
     action: Action
     order: int | None = None
@@ -119,6 +125,7 @@ class Next:
     waiting_for: str = ""
     drain: Drain | None = None
     soaks: bool = False
+    interrupt_follows: bool = False
 
 
 @dataclass(frozen=True)

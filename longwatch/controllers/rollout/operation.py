@@ -45,6 +45,9 @@ class UpdateNode(Operation[Visit]):
                 case "wait":
                     what = _DETAILS.sub("", due.waiting_for) or "stages"
                     await self.until(stage_ended, visit, due, timeout=None, summary=f"Wait for {what}")
+                    if due.interrupt_follows:
+                        due = await self.write(interrupt, work, summary="Record results and interrupt if due")
+                        continue
                 case "interrupt":
                     due = await self.write(interrupt, work, summary="Interrupt")
                     continue

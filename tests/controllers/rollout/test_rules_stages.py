@@ -8,7 +8,8 @@ from longwatch.controllers.rollout.rules import config, entries
 from longwatch.controllers.rollout.rules.fleet import plan_fleet
 from longwatch.controllers.rollout.rules.forms import NODEWRIGHT, SKYHOOK
 from longwatch.controllers.rollout.rules.runs import pod_spec
-from tests.support.rollout_model import REBOOT, Model, package, rollout_object
+from longwatch.controllers.rollout.rules.stages import interrupt_follows
+from tests.support.rollout_model import REBOOT, SETTINGS, Model, package, rollout_object
 
 pytestmark = pytest.mark.parametrize("shape", [SKYHOOK, NODEWRIGHT], ids=lambda form: form.name)
 WITH_REBOOT = ["apply", "config", "interrupt", "post-interrupt"]
@@ -62,6 +63,19 @@ def test_interrupts_merge_into_the_strongest(shape, serial):
     model = Model(shape, packages=packages | {"cc": package(interrupt=REBOOT)}, serial=serial).run()
     assert interrupts(model) == [("cc", "reboot", ())]
     assert set(model.entries().values()) == {"post-interrupt/complete"}
+
+
+@pytest.mark.parametrize("names", [["aa"], ["aa", "bb"]])
+def test_only_the_last_stage_before_an_interrupt_foresees_it(shape, names):
+    model, foreseen = Model(shape, packages={name: package(interrupt=REBOOT) for name in names}), []
+    model.settle()
+    while model.unfinished():
+        follows, before = interrupt_follows(model.rollout(), SETTINGS, model.view()), interrupts(model)
+        model.finish(model.unfinished()[0])
+        model.settle()
+        assert follows == (interrupts(model) != before)
+        foreseen.append(follows)
+    assert foreseen.count(True) == 1
 
 
 def test_a_package_that_arrives_during_an_interrupt_gets_its_own(shape):

@@ -16,6 +16,7 @@ from longwatch.kube import (
     owner_reference,
 )
 from longwatch.local.kubelet import PodRule
+from longwatch.testing import eventually
 from tests.support.kinds import DAEMON_SET
 from tests.support.rollout_fleet import NOOP, REBOOT, hold, nodewright_only, package, skyhook_only
 from tests.support.rollout_history import moment
@@ -31,16 +32,20 @@ def restarts(*services):
 
 
 @skyhook_only
-async def test_the_pods_of_a_node_are_listed_once_between_a_stage_and_its_interrupt(fleet):
-    [node] = await fleet.add_nodes(1)
+async def test_the_step_that_records_the_last_stage_also_starts_the_interrupt(fleet):
+    [node] = await fleet.add_nodes(1, hold("config"))
     demo, proxy = await fleet.create(packages={"tuning": package(interrupt=NOOP)}), await fleet.proxy()
     await fleet.harness.start(fleet.controller, kubeconfig=proxy.kubeconfig)
+    await demo.starts(node, "config")
+    # The step that started the stage has then ended, and has seen the stage under way.
+    await eventually(lambda: proxy.seen(verb="watch", resource="pods", where=lambda each: each.open))
+    await fleet.release()
     await demo.starts(node, "post-interrupt")
     about_pods = proxy.seen(resource="pods")
     config_removed = about_pods.index(proxy.seen(verb="delete", resource="pods")[1])
     interrupt_started = about_pods.index(proxy.seen(verb="create", resource="pods")[2])
     between = about_pods[config_removed + 1 : interrupt_started]
-    assert [request.verb for request in between if "fieldSelector" in request.query] == ["list"]
+    assert not [request for request in between if "fieldSelector" in request.query]
 
 
 def payload(run):

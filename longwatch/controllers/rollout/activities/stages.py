@@ -12,7 +12,7 @@ from longwatch.controllers.rollout.rules.edits import NodeEdit
 from longwatch.controllers.rollout.rules.manifests import Launch
 from longwatch.controllers.rollout.rules.objects import Rollout
 from longwatch.controllers.rollout.rules.runs import Run
-from longwatch.controllers.rollout.rules.stages import take_turn
+from longwatch.controllers.rollout.rules.stages import interrupt_follows, take_turn
 from longwatch.controllers.rollout.rules.turns import Turn, is_admitted
 from longwatch.controllers.rollout.settings import RolloutSettings
 from longwatch.kube import CONFIG_MAP, JOB, NODE, Json
@@ -28,7 +28,7 @@ async def run_stages(ctx: Context, work: Work) -> Next:
 
 
 async def interrupt(ctx: Context, work: Work) -> Next:
-    """Start the reboot or restart that the packages share, provided that the node is still drained."""
+    """Like `run_stages`, but also start the packages' shared reboot or restart if the node is drained."""
     return await _take_turns(ctx, work, may_interrupt=True)
 
 
@@ -73,15 +73,13 @@ async def _take_turns(ctx: Context, work: Work, *, may_interrupt: bool) -> Next:
         turn = take_turn(rollout, settings, view, may_interrupt=may_interrupt)
         if not turn.has_writes:
             seen, soaks = view.fingerprint(rollout.keys), rollout.options.soak is not None
-            return Next(turn.action, order, seen, turn.waiting_for, _drain(rollout, turn), soaks)
+            follows = turn.action == "wait" and interrupt_follows(rollout, settings, view)
+            return Next(turn.action, order, seen, turn.waiting_for, _drain(rollout, turn), soaks, follows)
         files = await asyncio.gather(*(_package_files(ctx, launch) for launch in turn.start))
         if None in files:
             # The end of this operation wakes the pass, which makes the ConfigMap again.
             return Next("stop")
         await _carry_out(ctx, rollout, turn, order or 0, [each or [] for each in files])
-        if turn.action == "interrupt":
-            # That step reads the node again and decides for itself.
-            return Next("interrupt", order)
         view = await read_node(ctx, visit)
     raise RuntimeError(f"the stages of {visit.item} keep changing; is another controller editing them?")
 

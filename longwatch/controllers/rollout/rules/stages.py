@@ -1,5 +1,6 @@
 """The stage machine of one object on one node: what to record, what to remove and what to start."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 from longwatch.controllers.eviction import is_cordoned
@@ -24,6 +25,15 @@ def take_turn(rollout: Rollout, settings: RolloutSettings, view: NodeView, *, ma
     if state is None or not rollout.selects(view.node):
         return Turn(NodeEdit(view.node, view.now), "stop")
     return _Machine(rollout, settings, view, state, may_interrupt).run()
+
+
+def interrupt_follows(rollout: Rollout, settings: RolloutSettings, view: NodeView) -> bool:
+    """Whether one stage is under way and healthy, and its success would make an interrupt due."""
+    running = [run for run in view.runs if run.is_open]
+    if len(running) != 1 or running[0].outcome != "running" or running[0].failing:
+        return False
+    runs = [replace(run, outcome="succeeded") if run.is_open else run for run in view.runs]
+    return take_turn(rollout, settings, replace(view, runs=runs), may_interrupt=False).action == "interrupt"
 
 
 class _Machine:
