@@ -4,6 +4,7 @@ Retries and waits happen inside the activity, so the operation's history does no
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -29,7 +30,7 @@ from longwatch.process.identity import PROCESS_ID, SCHEDULED_BY
 
 RECHECK_INTERVAL = 30.0
 LONGEST_RETRY_DELAY = 30.0
-# The least time between two looks of a wait, so that an object that changes all the time cannot spin it.
+# A wait's looks are this far apart on average, so that an object that changes all the time cannot spin it.
 _LOOK_INTERVAL = 0.4
 _LONGEST_LOOK = 600.0
 # An attempt that is under way when the operation is suspended or aborted gets this long to finish.
@@ -104,11 +105,12 @@ class _StepActivity:
             heart.cancel()
 
     async def _try_until_done(self, watches: ReadWatches) -> Any:
-        retries = Backoff(0.2, LONGEST_RETRY_DELAY)
+        retries, next_look = Backoff(0.2, LONGEST_RETRY_DELAY), -math.inf
         while True:
             reads: set[Read] = set()
             watches.changed.clear()
-            began = time.monotonic()
+            # After a quiet spell two looks may follow each other, so a recheck delays no change.
+            next_look = max(next_look + _LOOK_INTERVAL, time.monotonic())
             result = await self._attempt(reads)
             if result.stopped == "suspended":
                 raise ApplicationError(result.error, type=ALL_SUSPENDED, non_retryable=True, category=_BENIGN)
@@ -132,7 +134,7 @@ class _StepActivity:
             await self._rest(
                 retries.next() if error else RECHECK_INTERVAL, None if error else watches.changed
             )
-            await asyncio.sleep(_LOOK_INTERVAL - (time.monotonic() - began) if self._waits else 0)
+            await asyncio.sleep(next_look - time.monotonic() if self._waits else 0)
             # Hear of a suspension or an abort before the next attempt writes.
             activity.heartbeat(self._waiting_for)
             await asyncio.sleep(_HEARTBEAT_ROUND_TRIP)
