@@ -46,7 +46,7 @@ class UpdateNode(Operation[Visit]):
                     what = _DETAILS.sub("", due.waiting_for) or "stages"
                     await self.until(stage_ended, visit, due, timeout=None, summary=f"Wait for {what}")
                     if due.interrupt_follows:
-                        due = await self.write(interrupt, work, summary="Record results and interrupt if due")
+                        due = await self.write(interrupt, work, summary="Interrupt if the stage succeeded")
                         continue
                 case "interrupt":
                     due = await self.write(interrupt, work, summary="Interrupt")
