@@ -186,6 +186,19 @@ async def test_record_a_rollout(stack, kube, nodes, harness, namespace, processe
         await save(harness, controller, "all", first_run, f"rollout.{form.name}")
 
 
+async def test_record_an_interrupt_that_follows_its_stage(stack, kube, nodes, harness, namespace):
+    async with Fleet(stack, kube, nodes, harness, namespace, SKYHOOK) as fleet:
+        [node] = await fleet.add_nodes(1, hold("config"))
+        await fleet.create(packages={"kernel": package(interrupt=REBOOT)})
+        await harness.start(fleet.controller)
+        await harness.operation(UpdateNode, f"demo/{node}", "running", step="Wait for config of kernel")
+        key = harness.client.get_workflow_handle(workflow_id(harness.instance, "rollout", "all"))
+        first_run = (await key.describe()).raw_info.first_run_id
+        await fleet.release()
+        await harness.operation(UpdateNode, f"demo/{node}", "done")
+        await save(harness, fleet.controller, "all", first_run, "rollout.awaited-stage")
+
+
 async def disturb(harness, controller, key, api):
     """Debounce, fail, retry, suspend, roll over and resume. Returns the id of the run that it began in."""
     handle = harness.client.get_workflow_handle(workflow_id(harness.instance, controller.name, key))
