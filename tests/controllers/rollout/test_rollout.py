@@ -35,14 +35,19 @@ async def test_two_nodes_are_drained_and_rebooted_one_after_the_other(fleet):
     assert demo.entries(one) == {"kernel|1.0.0": "post-interrupt/complete"}
 
 
-@skyhook_only
-async def test_an_aborted_operation_halts_its_node_until_it_is_retried(fleet):
+async def abort_the_first_of_two_nodes(fleet):
     one, two = await fleet.add_nodes(2, hold("apply"))
     demo = await fleet.create(interruptionBudget={"count": 1})
     await fleet.start()
     await demo.starts(one, "apply")
     operation = fleet.harness.client.get_workflow_handle(f"{fleet.harness.instance}~UpdateNode/demo/{one}")
     await operation.signal("abort")
+    return demo, one, two, operation
+
+
+@skyhook_only
+async def test_an_aborted_operation_halts_its_node_until_it_is_retried(fleet):
+    demo, one, two, operation = await abort_the_first_of_two_nodes(fleet)
     message = (await demo.reports("OperationFailed"))["message"]
     assert message == f"node {one}: aborted; to go on, run `longwatch retry UpdateNode demo/{one}`"
     await demo.nodes_read("erroring", one)
@@ -56,12 +61,7 @@ async def test_an_aborted_operation_halts_its_node_until_it_is_retried(fleet):
 @pytest.mark.slow
 @skyhook_only
 async def test_a_rollout_goes_on_without_an_aborted_node_that_is_ignored(fleet):
-    one, two = await fleet.add_nodes(2, hold("apply"))
-    demo = await fleet.create(interruptionBudget={"count": 1})
-    await fleet.start()
-    await demo.starts(one, "apply")
-    operation = fleet.harness.client.get_workflow_handle(f"{fleet.harness.instance}~UpdateNode/demo/{one}")
-    await operation.signal("abort")
+    demo, one, two, _ = await abort_the_first_of_two_nodes(fleet)
     await demo.reports("OperationFailed")
     await demo.nodes_read("waiting", two)
     await fleet.label(one, {fleet.form.key("ignore"): "true"})
