@@ -6,7 +6,7 @@ Retries and waits happen inside the activity, so the operation's history does no
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import closing
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -18,9 +18,10 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from longwatch.activities.read_watches import ReadWatches
 from longwatch.activities.steps import StepRunner
+from longwatch.activities.traffic import Traffic
 from longwatch.core.declaration import Controller
 from longwatch.core.durations import format_duration
-from longwatch.core.operations import ALL_SUSPENDED, OperationStep
+from longwatch.core.operations import ALL_SUSPENDED, GIVE_WAY, OperationStep
 from longwatch.core.text import first_and_count
 from longwatch.core.wire import STEP_STOPPED, StepRequest, StepResult, activity_name, decode
 from longwatch.kube.backoff import Backoff
@@ -45,7 +46,11 @@ _BENIGN = ApplicationErrorCategory.BENIGN
 log = structlog.get_logger()
 
 
-def operation_activity(controller: Controller, step: str, runner: StepRunner) -> Callable[..., Any]:
+def operation_activity(
+    controller: Controller, step: str, runner: StepRunner, traffic: Mapping[str, Traffic]
+) -> Callable[..., Any]:
+    """`traffic` gives the `Traffic` of each kind of operation, by its name."""
+
     @activity.defn(name=activity_name(controller.name, step))
     async def run_step(argument: dict[str, Any]) -> Any:
         request, info = decode(OperationStep, argument), activity.info()
@@ -58,7 +63,9 @@ def operation_activity(controller: Controller, step: str, runner: StepRunner) ->
             step=step,
         ):
             try:
-                value = await _StepActivity(controller, step, runner, request).run()
+                value = await _StepActivity(
+                    controller, step, runner, request, traffic[request.operation]
+                ).run()
             except ApplicationError as error:
                 if error.type == STEP_STOPPED:
                     _observe(controller, request, step, "failed")
@@ -86,9 +93,11 @@ async def unknown_step(arguments: Sequence[RawValue]) -> None:
 
 
 class _StepActivity:
-    def __init__(self, controller: Controller, step: str, runner: StepRunner, request: OperationStep) -> None:
+    def __init__(
+        self, controller: Controller, step: str, runner: StepRunner, request: OperationStep, traffic: Traffic
+    ) -> None:
         self._controller, self._step, self._runner, self._request = controller, step, runner, request
-        self._waits = request.mode == "until"
+        self._traffic, self._waits = traffic, request.mode == "until"
         info = activity.info()
         # A wait's timeout goes on through a change of worker. A step gets its full time on each.
         began = info.scheduled_time.timestamp() if self._waits else time.time()
@@ -99,8 +108,12 @@ class _StepActivity:
     async def run(self) -> Any:
         heart = asyncio.create_task(self._beat())
         try:
+            if self._step == GIVE_WAY:
+                return await _unless_shut_down([self._traffic.give_way(self._request.item)], None)
             with closing(ReadWatches(self._runner.kube)) as watches:
-                return await self._try_until_done(watches)
+                value = await self._try_until_done(watches)
+            self._traffic.expect(self._request.item)
+            return value
         finally:
             heart.cancel()
 
@@ -111,7 +124,8 @@ class _StepActivity:
             watches.changed.clear()
             # After a quiet spell two looks may follow each other, so a recheck delays no change.
             next_look = max(next_look + _LOOK_INTERVAL, time.monotonic())
-            result = await self._attempt(reads)
+            with self._traffic.attempt(self._request.item):
+                result = await self._attempt(reads)
             if result.stopped == "suspended":
                 raise ApplicationError(result.error, type=ALL_SUSPENDED, non_retryable=True, category=_BENIGN)
             error = _error_of(result)
@@ -169,20 +183,8 @@ class _StepActivity:
         return attempt.result()
 
     async def _rest(self, seconds: float, changed: asyncio.Event | None) -> None:
-        events = [activity.wait_for_worker_shutdown(), *([changed.wait()] if changed else [])]
-        tasks = [asyncio.create_task(event) for event in events]
-        try:
-            timeout = min(seconds, self._deadline - time.time())
-            await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-        if activity.is_worker_shutdown():
-            raise ApplicationError(
-                "moved to another worker, because this one shut down",
-                next_retry_delay=timedelta(milliseconds=1),
-                category=_BENIGN,
-            )
+        timeout = min(seconds, self._deadline - time.time())
+        await _unless_shut_down([changed.wait()] if changed else [], timeout)
 
     async def _beat(self) -> None:
         # Temporal Cloud bills each heartbeat, so a wait sends fewer as it goes on.
@@ -219,6 +221,22 @@ def _error_of(result: StepResult) -> str:
     effects = result.effects
     partial = first_and_count(effects.errors, effects.error_count) if effects.errors else ""
     return result.error or partial or result.conflict
+
+
+async def _unless_shut_down(events: list[Coroutine[Any, Any, Any]], timeout: float | None) -> None:
+    """Wait for the first of the events or the timeout. A worker that shuts down hands the step on."""
+    tasks = [asyncio.create_task(event) for event in (activity.wait_for_worker_shutdown(), *events)]
+    try:
+        await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+    if activity.is_worker_shutdown():
+        raise ApplicationError(
+            "moved to another worker, because this one shut down",
+            next_retry_delay=timedelta(milliseconds=1),
+            category=_BENIGN,
+        )
 
 
 async def _stop(attempt: "asyncio.Task[StepResult]") -> None:

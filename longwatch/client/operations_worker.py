@@ -1,6 +1,7 @@
 """The second Temporal worker that the plugin runs when a controller has operations."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Sequence
 from datetime import timedelta
 
@@ -10,9 +11,10 @@ from temporalio.worker import Worker
 from longwatch.activities.announcements import Announcer
 from longwatch.activities.operation_steps import operation_activity, unknown_step
 from longwatch.activities.steps import StepRunner, step_names
+from longwatch.activities.traffic import Traffic
 from longwatch.client.survey import survey_activity
 from longwatch.core.declaration import Controller
-from longwatch.core.operations import operations_queue
+from longwatch.core.operations import GIVE_WAY, operations_queue
 
 # Each open operation can hold a slot for days, and a slot that waits costs little.
 _SLOTS = 20_000
@@ -37,7 +39,12 @@ def operations_worker(main: Worker, controllers: Sequence[Controller], runner: S
     config, client_config = main.config(active_config=True), main.client.config(active_config=True)
     # Their work is already in these configurations, and Longwatch's own would start this worker again.
     client_config["plugins"] = []
-    steps = [operation_activity(one, step, runner) for one in controllers for step in step_names(one)]
+    traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
+    steps = [
+        operation_activity(one, step, runner, traffic)
+        for one in controllers
+        for step in (*step_names(one), GIVE_WAY)
+    ]
     announcer = Announcer(controllers, runner.kube)
     return Worker(
         Client(**client_config),

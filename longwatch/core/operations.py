@@ -15,6 +15,8 @@ REPORT, HOLD, DISMISS, RESTART, SKIP_WAIT = (
     f"longwatch.{name}" for name in ("report", "hold", "dismiss", "restart", "skip-wait")
 )
 ANNOUNCE, SURVEY = "longwatch.announce-operation", "longwatch.survey-operations"
+# The step behind `Operation.give_way`. No function can have this name.
+GIVE_WAY = "give-way"
 # The error with which a step is turned away under `longwatch suspend --all`.
 ALL_SUSPENDED = "AllSuspended"
 

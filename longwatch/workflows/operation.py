@@ -121,6 +121,14 @@ class Operation(OperationBase, Generic[Input]):
         """Wait on a durable timer."""
         await self._life.steps.sleep(duration, summary)
 
+    async def give_way(self, *, summary: str = "Give way to operations under way") -> None:
+        """Wait until a worker has room beside the operations of this kind that are running steps.
+
+        Call it before the work begins. A large batch then starts at the pace that the servers allow, and does
+        not slow down the items that are under way. Operations that wait or sleep hold nobody up.
+        """
+        await self._life.steps.give_way(summary)
+
     def now(self) -> datetime:
         """The current time in UTC, the same on replay."""
         return workflow.now()

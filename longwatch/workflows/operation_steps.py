@@ -14,6 +14,7 @@ from temporalio.exceptions import TimeoutError as ActivityTimeout
 
 from longwatch.core.operations import (
     ALL_SUSPENDED,
+    GIVE_WAY,
     OperationStart,
     OperationStep,
     instance_of,
@@ -129,6 +130,15 @@ class Steps:
                     seconds = 0 if step.skipped else max(seconds - (workflow.time() - began), 0)
                 step.skipped = False
                 await self._wait_out_suspend_all(step)
+                await self._wait_for_turn(step)
+
+    async def give_way(self, summary: str) -> None:
+        """The wait is an activity of its own, so that a suspension is exact for the step that follows."""
+        start = self._start()
+        request = OperationStep(start.key, start.cluster, start.operation, start.item, "until", [], None)
+        with self._tracked(summary) as step:
+            await self._begin(step)
+            while not (await self._run_activity(step, GIVE_WAY, request))[0] and not step.skipped:
                 await self._wait_for_turn(step)
 
     async def sleep(self, duration: timedelta, summary: str) -> None:

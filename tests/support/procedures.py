@@ -20,6 +20,7 @@ from longwatch.testing import eventually
 
 WANTS, RECORD = "procedures.test/wants", "procedures.test/record"
 WAIT = "Wait for the gate"
+GIVES_WAY, GIVE_WAY = "gives-way", "Give way"
 WHOLE = ["begin", "act", "tidy", "finish"]
 CUT_SHORT = ["begin", "tidy", "finish"]
 
@@ -86,6 +87,8 @@ class Procedure(Operation[Job]):
             await self.sleep(timedelta(milliseconds=10))
         if job.value == "fail with no message":
             raise StepFailed("")
+        if job.value == GIVES_WAY:
+            await self.give_way(summary=GIVE_WAY)
         await self.write(begin, job, timeout=timedelta(seconds=job.step_timeout))
         try:
             timeout = None if job.wait is None else timedelta(seconds=job.wait)
