@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from longwatch import Gone, Stalled
+from longwatch.activities import traffic
 from longwatch.controllers.rollout.operation import UpdateNode
 from longwatch.core.keys import workflow_id
 from longwatch.core.operations import operation_id
@@ -197,6 +198,25 @@ async def test_record_an_interrupt_that_follows_its_stage(stack, kube, nodes, ha
         await fleet.release()
         await harness.operation(UpdateNode, f"demo/{node}", "done")
         await save(harness, fleet.controller, "all", first_run, "rollout.awaited-stage")
+
+
+async def test_record_a_node_that_is_suspended_while_it_gives_way(
+    stack, kube, nodes, harness, namespace, monkeypatch
+):
+    async with Fleet(stack, kube, nodes, harness, namespace, SKYHOOK) as fleet:
+        [node] = await fleet.add_nodes(1)
+        item = f"demo/{node}"
+        await fleet.create()
+        monkeypatch.setattr(traffic, "HANDOVER", traffic.LONGEST_BURST)
+        await harness.start(fleet.controller)
+        await harness.operation(UpdateNode, item, "running", step="Give way to nodes under way")
+        key = harness.client.get_workflow_handle(workflow_id(harness.instance, "rollout", "all"))
+        first_run = (await key.describe()).raw_info.first_run_id
+        await key.signal("suspend")
+        await harness.operation(UpdateNode, item, "suspended")
+        await key.signal("resume")
+        await harness.operation(UpdateNode, item, "done")
+        await save(harness, fleet.controller, "all", first_run, "rollout.gave-way")
 
 
 async def disturb(harness, controller, key, api):

@@ -148,6 +148,7 @@ SHOWN = {
     "operating.failed": ["it is broken", '"state":"failed"'],
     "operating.retried": ['"state":"retrying"', "longwatch.restart", '"state":"done"'],
     "operating.unwanted": ["longwatch.dismiss", "operating.tidy", '"state":"cancelled"'],
+    "rollout.gave-way.node-00": ["longwatch.rollout.give-way", "TASK_CANCEL_REQUESTED", '"state":"done"'],
     "rollout.awaited-stage.node-00": ["Interrupt if the stage succeeded", '"state":"done"'],
     **{
         f"rollout.{form}.{node}": shown

@@ -30,6 +30,8 @@ class UpdateNode(Operation[Visit]):
     """
 
     async def perform(self, visit: Visit) -> None:
+        if workflow.patched("give-way"):
+            await self.give_way(summary="Give way to nodes under way")
         due = await self.write(run_stages, Work(visit), summary="Start stages")
         work = Work(visit, due.order)
         for _ in range(_MOST_ROUNDS):
