@@ -86,8 +86,10 @@ async def read_current(ctx: Context, visit: Visit) -> Rollout | None:
     A wait calls this only when it is about to write. Otherwise it would wake on every status update.
     """
     form = FORMS[visit.form]
-    obj, rival = await asyncio.gather(ctx.kube.get(form.kind, visit.rollout), read_rival(ctx.kube))
-    rollout = obj and not rival and read_rollout(form, obj)
+    # A list is as current as a get. But since Kubernetes 1.31 the API server need not decode it from etcd.
+    by_its_name = ctx.kube.list(form.kind, fields={"metadata.name": visit.rollout})
+    found, rival = await asyncio.gather(by_its_name, read_rival(ctx.kube))
+    rollout = read_rollout(form, found[0]) if found and not rival else None
     if not rollout or rollout.problem or (rollout.uid, rollout.generation) != (visit.uid, visit.generation):
         return None
     return rollout
