@@ -1,5 +1,6 @@
 """The pass's one step. It stores each object's batch, and then writes each node's status."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
@@ -17,8 +18,10 @@ from longwatch.controllers.rollout.rules.status import Report, report
 from longwatch.controllers.rollout.settings import NO_AGENT_IMAGE, RolloutSettings
 from longwatch.kube import Conflict, KubeError, NotFound, remove_finalizer
 
-# More writes than this could outlast the 30 s for which a pass may act on what it has read.
-_MOST_MARKS = 500
+# A pass leaves the other nodes to the next one, because it may act on what it has read for only 30 s.
+_MOST_MARKS, _MOST_MARKING_SECONDS = 500, 10
+# Marking a whole fleet must not hold up the stages that are starting meanwhile.
+_MARKS_AT_ONCE = 4
 
 
 async def pick_nodes(ctx: Context, look: Look) -> Survey:
@@ -121,15 +124,16 @@ async def _report(ctx: Context, plan: Plan, upkeep: Upkeep, look: Look) -> Repor
 
 async def _mark_nodes(ctx: Context, marks: list[Mark]) -> list[Mark]:
     """Returns the marks that are left for the next pass."""
-    written = set()
+    written, deadline = set(), time.monotonic() + _MOST_MARKING_SECONDS
 
     async def write(mark: Mark) -> None:
         # In a large cluster some node has always changed. That must not make the whole pass start again.
         with suppress(Conflict, NotFound):
-            await write_node(ctx, mark.edit)
-            written.add(mark.edit.name)
+            if time.monotonic() < deadline:
+                await write_node(ctx, mark.edit)
+                written.add(mark.edit.name)
 
-    await ctx.each(marks[:_MOST_MARKS], write)
+    await ctx.each(marks[:_MOST_MARKS], write, concurrency=_MARKS_AT_ONCE)
     return [mark for mark in marks if mark.edit.name not in written]
 
 
