@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from longwatch.controllers import rollout
 from longwatch.controllers.rollout.operation import UpdateNode
+from longwatch.controllers.rollout.rules import status as status_rules
 from longwatch.testing import eventually
 from tests.deploy.conftest import ports  # noqa: F401
 from tests.deploy.helpers import fetch
@@ -190,3 +191,41 @@ async def test_the_api_server_stores_the_largest_status_of_5000_nodes(fleet, for
     await fleet.create()
     stored = await fleet.kube.patch(form.kind, "demo", None, {"status": status}, subresource="status")
     assert stored["status"] == status
+
+
+@pytest.fixture
+def small_managed_fields(monkeypatch):
+    """Makes the record of any write to the status count as large."""
+    monkeypatch.setattr(status_rules, "_LARGEST_MANAGED_FIELDS", 0)
+
+
+async def managers(fleet):
+    found = await fleet.kube.get(fleet.form.kind, "demo")
+    return {(each["manager"], each.get("subresource")) for each in found["metadata"]["managedFields"]}
+
+
+@skyhook_only
+@pytest.mark.usefixtures("small_managed_fields")
+async def test_a_large_record_of_status_updates_is_dropped_from_managed_fields_and_others_stay(fleet):
+    await fleet.add_nodes(1)
+    demo = await fleet.create()
+    [creator] = await managers(fleet)
+    await fleet.start()
+    await demo.completes()
+    await fleet.harness.settled(fleet.controller, "all")
+    assert await managers(fleet) == {creator, ("longwatch-rollout", None)}
+    assert (await fleet.kube.get(fleet.form.kind, "demo"))["metadata"]["generation"] == 1
+
+
+@skyhook_only
+@pytest.mark.usefixtures("small_managed_fields")
+async def test_a_rollout_goes_on_if_it_may_not_trim_managed_fields(fleet):
+    await fleet.add_nodes(1)
+    demo, proxy = await fleet.create(), await fleet.proxy()
+    refusal = proxy.fail(403, verb="patch", where=lambda each: b"managedFields" in each.body, times=None)
+    await fleet.harness.start(fleet.controller, kubeconfig=proxy.kubeconfig)
+    await demo.completes()
+    status = await fleet.harness.settled(fleet.controller, "all")
+    assert refusal.hits
+    assert not status["failures"]
+    assert ("longwatch-rollout", "status") in await managers(fleet)

@@ -3,15 +3,20 @@
 from collections.abc import Callable
 from datetime import UTC, datetime
 
+import structlog
+
 from longwatch import Context
 from longwatch.controllers.rollout.activities.reads import namespace_of
 from longwatch.controllers.rollout.rules.edits import NodeEdit, merge_patch
 from longwatch.controllers.rollout.rules.forms import Form, name_of
 from longwatch.controllers.rollout.rules.objects import Rollout
 from longwatch.controllers.rollout.rules.runs import Run
-from longwatch.kube import CONFIG_MAP, NODE, Conflict, Json
+from longwatch.controllers.rollout.rules.status import trimmed_managed_fields
+from longwatch.kube import CONFIG_MAP, NODE, Conflict, Json, KubeError
 
 _ATTEMPTS = 5
+
+log = structlog.get_logger()
 
 
 async def write_node(ctx: Context, edit: NodeEdit) -> Json:
@@ -43,7 +48,7 @@ async def write_status(ctx: Context, rollout: Rollout, status: Json) -> None:
     """Raises Conflict if the object has changed, since someone may have reset its status."""
     if patch := merge_patch(rollout.status, status):
         version = rollout.obj["metadata"]["resourceVersion"]
-        await ctx.kube.patch(
+        stored = await ctx.kube.patch(
             rollout.form.kind,
             rollout.name,
             None,
@@ -51,6 +56,18 @@ async def write_status(ctx: Context, rollout: Rollout, status: Json) -> None:
             subresource="status",
             resource_version=version,
         )
+        await _trim_managed_fields(ctx, rollout, stored["metadata"])
+
+
+async def _trim_managed_fields(ctx: Context, rollout: Rollout, metadata: Json) -> None:
+    if (kept := trimmed_managed_fields(metadata.get("managedFields") or [])) is not None:
+        patch, version = {"metadata": {"managedFields": kept}}, metadata["resourceVersion"]
+        try:
+            await ctx.kube.patch(rollout.form.kind, rollout.name, None, patch, resource_version=version)
+        except KubeError as error:
+            # It only saves time, so it must not stop a rollout. The next write of the status tries again.
+            if not isinstance(error, Conflict):
+                log.warning("cannot trim managedFields", rollout=rollout.name, error=str(error))
 
 
 async def write_config_map(ctx: Context, wanted: Json, live: Json | None) -> Json:

@@ -27,6 +27,7 @@ from longwatch.kube import Json, timestamp
 _LARGEST_NODE_STATE = 128 * 1024
 # etcd takes 1.5 MiB by default. managedFields need no room: the API server drops them if they do not fit.
 _LARGEST_OBJECT = 1280 * 1024
+_LARGEST_MANAGED_FIELDS = 32 * 1024
 # The CRDs give these a default. Other fields are left out while they are empty.
 _ALWAYS_PRESENT = ("nodesInProgress", "packageList")
 
@@ -196,6 +197,21 @@ def _fit(plan: Plan, status: Json) -> list[Condition]:
             status[field] = {}
             left_out.append(f"{field} is left out: {explanation}")
     return [Condition(TRUNCATED, "TooManyNodes", "; ".join(left_out))] if left_out else []
+
+
+def trimmed_managed_fields(entries: list[Json]) -> list[Json] | None:
+    """The object's managedFields without the large records of updates to its status. None if there are none.
+
+    Such a record names each node several times, which doubles the cost of every read and write of the object.
+    It only serves to make a server-side apply to the status conflict.
+    """
+
+    def is_bulk(entry: Json) -> bool:
+        is_status_update = (entry.get("operation"), entry.get("subresource")) == ("Update", "status")
+        return is_status_update and _size(entry) > _LARGEST_MANAGED_FIELDS
+
+    kept = [entry for entry in entries if not is_bulk(entry)]
+    return None if len(kept) == len(entries) else kept
 
 
 def _size(value: object) -> int:
