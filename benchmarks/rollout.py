@@ -28,6 +28,7 @@ from benchmarks.bare import Api, Json, each
 from benchmarks.observing import counts_by, watching
 from benchmarks.processes import Process
 from benchmarks.results import Figure, NotDone, Result, render, require
+from longwatch.local.binaries import find_binary, version_of
 from longwatch.local.errors import StackError
 from longwatch.local.kubelet import PodRule, node
 from longwatch.local.kubelet.nodes import RULES
@@ -210,10 +211,11 @@ async def _scaling(form: Form, small: int, large: int, result: Result) -> None:
         Figure(f"From a stage's end to the next one's start, {small:,} nodes", "s", few.gaps, 1),
         Figure(f"From a stage's end to the next one's start, {large:,} nodes", "s", many.gaps, 1),
     ]
+    result.notes.append(_long_gaps(few.gaps + many.gaps))
 
 
 async def _paced(form: Form, count: int, batches: int, seconds: tuple[float, float], result: Result) -> None:
-    """Run the fleet's last batches, since the object that each stage reads is then at its largest."""
+    """Run the fleet's last batches. The object that each stage reads is largest at about 670 nodes done."""
     chance, nodes, due = random.Random(1), _nodes(count), max(count * batches // 10, 1)
     _mark_installed(form, nodes[due:], _tuning())
     for manifest in nodes[:due]:
@@ -226,7 +228,11 @@ async def _paced(form: Form, count: int, batches: int, seconds: tuple[float, flo
     stages = "stages of {:g} to {:g} s".format(*seconds)
     work = f"From a stage's end to the next one's start, {count:,} nodes, {stages}"
     result.figures = [Figure(work, "s", gaps, 1)]
-    result.notes.append(f"{sum(gap > 1 for gap in gaps):,} of {len(gaps):,} gaps were longer than 1 s")
+    result.notes.append(_long_gaps(gaps))
+
+
+def _long_gaps(gaps: list[float]) -> str:
+    return f"{sum(gap > 1 for gap in gaps):,} of {len(gaps):,} gaps were longer than 1 s"
 
 
 async def _status_size(form: Form, count: int, result: Result) -> None:
@@ -290,7 +296,9 @@ def main(
         results = uvloop.run(_run({name: scenarios[name] for name in only or scenarios}))
     except StackError as error:
         raise click.ClickException(str(error)) from None
-    click.echo(render(results, {"Hardware": machine.hardware(), "Form": FORMS[form].kind}))
+    # Only a recent etcd lets the API server answer consistent lists from its cache.
+    etcd = "{}.{}".format(*version_of("etcd", find_binary("etcd")) or "??")
+    click.echo(render(results, {"Hardware": machine.hardware(), "Form": FORMS[form].kind, "etcd": etcd}))
     sys.exit(not all(result.passed for result in results))
 
 
