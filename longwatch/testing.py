@@ -166,7 +166,7 @@ class Harness:
     async def skip_timer(self, operation: type[Operation[Any]], item: str, step: str) -> None:
         """Wait until the operation is at the step with this summary, and let that step's time run out.
 
-        A `sleep` ends. An `until` looks once more, and then times out.
+        A `sleep` or a `give_way` ends. An `until` looks once more, and then times out.
         """
         await self.operation(operation, item, "running", step=step)
         await RemoteOperation(self.client, self.instance, operation.__name__, item).handle.signal(SKIP_WAIT)
