@@ -1,11 +1,14 @@
 """The controller from end to end, with exactly the rights that it declares."""
 
+import asyncio
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from longwatch.controllers import rollout
+from longwatch.controllers.rollout.activities import picking
 from longwatch.controllers.rollout.operation import UpdateNode
 from longwatch.controllers.rollout.rules import status as status_rules
 from longwatch.testing import eventually
@@ -229,3 +232,17 @@ async def test_a_rollout_goes_on_if_it_may_not_trim_managed_fields(fleet):
     assert refusal.hits
     assert not status["failures"]
     assert ("longwatch-rollout", "status") in await managers(fleet)
+
+
+@skyhook_only
+async def test_a_pass_that_runs_out_of_time_leaves_the_other_nodes_to_the_next_ones(fleet, monkeypatch):
+    monkeypatch.setattr(picking, "_MOST_MARKING_SECONDS", 0.2)
+    monkeypatch.setattr(picking, "_MARKS_AT_ONCE", 1)
+    nodes = await fleet.add_nodes(3)
+    demo = await fleet.create(annotations={fleet.form.key("pause"): "true"})
+    proxy = await fleet.proxy()
+    proxy.call(lambda _: asyncio.sleep(0.2), verb="patch", path="/nodes/", times=None)
+    await fleet.harness.start(fleet.controller, kubeconfig=proxy.kubeconfig)
+    await fleet.until(lambda: all(demo.annotation(node, "status") == "paused" for node in nodes))
+    verbs = [each.verb for each in proxy.seen(path="/nodes") if each.verb in ("list", "patch")]
+    assert ("patch", "patch") not in pairwise(verbs)
