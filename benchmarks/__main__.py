@@ -2,7 +2,6 @@
 
 import json
 import platform
-import re
 import shutil
 import sys
 import time
@@ -32,7 +31,6 @@ from benchmarks import (
 from benchmarks.bench import Bench, Options, fresh_bench
 from benchmarks.results import NotDone, Result, render
 from longwatch.local.errors import StackError
-from longwatch.local.processes import run
 
 # The scenarios of a group share a stack and what is seeded on it.
 GROUPS = [
@@ -140,9 +138,7 @@ async def _run(chosen: set[str], options: Options) -> tuple[list[Result], dict[s
 async def _versions(bench: Bench) -> str:
     found = {"Python": platform.python_version()}
     found |= {package: version(package) for package in ("longwatch", "temporalio", "kopf")}
-    for name, program in (("Kubernetes", "kube-apiserver"), ("etcd", "etcd")):
-        said = run([bench.stack.binary(program), "--version"], env=bench.stack.env(), timeout=60).stdout
-        found[name] = match[0] if (match := re.search(r"\d+\.\d+\.\d+", said)) else "unknown"
+    found |= {"Kubernetes": machine.server_version("kube-apiserver"), "etcd": machine.server_version("etcd")}
     system = await bench.temporal.workflow_service.get_system_info(GetSystemInfoRequest())
     found["Temporal server"] = system.server_version
     return ", ".join(f"{name} {number}" for name, number in found.items())

@@ -1,9 +1,12 @@
-"""CPU time, memory and hardware, as Linux reports them."""
+"""CPU time, memory and hardware, as Linux reports them, and the versions of the servers."""
 
 import os
 import platform
 import re
 from pathlib import Path
+
+from longwatch.local.binaries import find_binary
+from longwatch.local.processes import run
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 
@@ -28,6 +31,12 @@ def hardware() -> str:
     memory = _kibibytes("/proc/meminfo", "MemTotal") / 2**20
     cores = len(os.sched_getaffinity(0))
     return f"{cores} cores of {model[1] if model else platform.machine()}, {memory:.0f} GiB, Linux"
+
+
+def server_version(program: str) -> str:
+    """The full version of the program that a stack runs."""
+    said = run([find_binary(program), "--version"], env={"PATH": os.environ["PATH"]}, timeout=60).stdout
+    return match[0] if (match := re.search(r"\d+\.\d+\.\d+", said)) else "unknown"
 
 
 def _kibibytes(file: str, name: str) -> int:

@@ -28,7 +28,6 @@ from benchmarks.bare import Api, Json, each
 from benchmarks.observing import counts_by, watching
 from benchmarks.processes import Process
 from benchmarks.results import Figure, NotDone, Result, render, require
-from longwatch.local.binaries import find_binary, version_of
 from longwatch.local.errors import StackError
 from longwatch.local.kubelet import PodRule, node
 from longwatch.local.kubelet.nodes import RULES
@@ -297,7 +296,7 @@ def main(
     except StackError as error:
         raise click.ClickException(str(error)) from None
     # Only a recent etcd lets the API server answer consistent lists from its cache.
-    etcd = "{}.{}".format(*version_of("etcd", find_binary("etcd")) or "??")
+    etcd = machine.server_version("etcd")
     click.echo(render(results, {"Hardware": machine.hardware(), "Form": FORMS[form].kind, "etcd": etcd}))
     sys.exit(not all(result.passed for result in results))
 
