@@ -127,11 +127,12 @@ async def _mark_nodes(ctx: Context, marks: list[Mark]) -> list[Mark]:
     written, deadline = set(), time.monotonic() + _MOST_MARKING_SECONDS
 
     async def write(mark: Mark) -> None:
+        if time.monotonic() >= deadline:
+            return
         # In a large cluster some node has always changed. That must not make the whole pass start again.
         with suppress(Conflict, NotFound):
-            if time.monotonic() < deadline:
-                await write_node(ctx, mark.edit)
-                written.add(mark.edit.name)
+            await write_node(ctx, mark.edit)
+            written.add(mark.edit.name)
 
     await ctx.each(marks[:_MOST_MARKS], write, concurrency=_MARKS_AT_ONCE)
     return [mark for mark in marks if mark.edit.name not in written]
