@@ -10,9 +10,9 @@ UPSTREAM ?= ../shared/upstream
 
 # Idle workers take tests from busy ones, so no worker is left alone with the last long file.
 PARALLEL := -n auto --dist worksteal
-APART := browser or install or record or soak
+APART := browser or install or nodes or record or soak
 
-.PHONY: test test-quick test-slow test-upstream-crds test-ui test-install lint demo soak bench histories
+.PHONY: test test-quick test-slow test-upstream-crds test-ui test-install test-nodes test-postgres lint demo soak bench histories
 
 test: lint
 	$(BIN)/pytest $(PARALLEL) $(TEST_FLAGS)
@@ -35,6 +35,14 @@ test-ui: .venv/installed-dev
 
 test-install: .venv/installed-dev
 	$(BIN)/pytest -m install $(TEST_FLAGS)
+
+# Boots two emulated machines, which all the tests share, so it has one worker.
+test-nodes: .venv/installed-dev
+	$(BIN)/pytest -m nodes -v --durations=0 --durations-min=10 tests/nodes $(TEST_FLAGS)
+
+# The example has its own pytest.ini, and downloads PostgreSQL on first use.
+test-postgres: .venv/installed-dev
+	cd examples/postgres && $(CURDIR)/$(BIN)/pytest $(TEST_FLAGS)
 
 histories: .venv/installed-dev
 	$(BIN)/pytest -m record tests/release

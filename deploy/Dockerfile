@@ -14,7 +14,7 @@ RUN python -m venv /opt/longwatch \
 FROM build AS temporal
 RUN /opt/longwatch/bin/pip install --no-cache-dir --constraint requirements-dev.txt py-rattler \
  && /opt/longwatch/bin/python -c \
-    "import shutil; from longwatch.local.binaries import find_binary; shutil.copy(find_binary('temporal'), '/temporal')"
+    "import shutil; from longwatch.process.binaries import find_binary; shutil.copy(find_binary('temporal'), '/temporal')"
 
 FROM ${PYTHON_IMAGE}
 COPY --from=temporal /temporal /usr/local/bin/temporal

@@ -6,17 +6,16 @@ The public names are those in `__all__` here and in `longwatch.kube`, `longwatch
 
 from typing import TYPE_CHECKING, Any
 
-from longwatch.core.cache import Cache
-from longwatch.core.context import Context
-from longwatch.core.declaration import Controller, Right, Watch
-from longwatch.core.operations import OperationStates
-from longwatch.core.outcomes import Again, Done, Failed, Gone, Outcome, Stalled, StepFailed
-from longwatch.core.settings import Settings
-from longwatch.workflows.base import KeyWorkflow
-from longwatch.workflows.operation import Operation
-
 if TYPE_CHECKING:
+    from longwatch.core.cache import Cache
+    from longwatch.core.context import Context
+    from longwatch.core.declaration import Controller, Right, Watch
+    from longwatch.core.outcomes import Again, Done, Failed, Gone, Outcome, Stalled, StepFailed
+    from longwatch.core.settings import Settings
+    from longwatch.core.wire.operations import OperationStates
     from longwatch.worker import LongwatchPlugin
+    from longwatch.workflows.key.workflow import KeyWorkflow
+    from longwatch.workflows.operation.workflow import Operation
 
 __all__ = [
     "Again",
@@ -39,10 +38,25 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    # Importing it up front would make `python -m longwatch.worker` run that module twice.
-    if name == "LongwatchPlugin":
-        from longwatch.worker import LongwatchPlugin
+# Each is imported on first use, so that `longwatch --help` loads neither Temporal nor pydantic.
+_MODULES = {
+    "Cache": "core.cache",
+    "Context": "core.context",
+    **dict.fromkeys(("Controller", "Right", "Watch"), "core.declaration"),
+    **dict.fromkeys(("Again", "Done", "Failed", "Gone", "Outcome", "Stalled", "StepFailed"), "core.outcomes"),
+    "Settings": "core.settings",
+    "OperationStates": "core.wire.operations",
+    "LongwatchPlugin": "worker",
+    "KeyWorkflow": "workflows.key.workflow",
+    "Operation": "workflows.operation.workflow",
+}
 
-        return LongwatchPlugin
-    raise AttributeError(f"module 'longwatch' has no attribute {name!r}")
+# Hidden from type checkers, which would otherwise accept any name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'longwatch' has no attribute {name!r}")
+        # Unlike importlib, this goes through the workflow sandbox's hook, which passes Longwatch through.
+        globals()[name] = getattr(__import__(f"longwatch.{_MODULES[name]}", fromlist=[name]), name)
+        return globals()[name]

@@ -12,11 +12,11 @@ import sys
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import pytest
 import pytest_asyncio
@@ -24,19 +24,20 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 from temporalio.worker import Worker
 
+from longwatch.client import steering
+from longwatch.client.keys import read_status, request_pass
 from longwatch.client.operations import RemoteOperation
-from longwatch.client.remote import read_status, request_pass
 from longwatch.client.visibility import executions_with_prefix
 from longwatch.core import rbac
 from longwatch.core.declaration import Controller, Right
-from longwatch.core.operations import SKIP_WAIT
+from longwatch.core.wire.operations import SKIP_WAIT
 from longwatch.kube import NAMESPACE, Json, Kube
 from longwatch.local.kubelet import Nodes, PodRule
-from longwatch.local.processes import Child, temporary_directory
 from longwatch.local.stack import Stack
+from longwatch.process.children import Child, temporary_directory
 from longwatch.watcher import DEFAULT_RESYNC, Watcher
 from longwatch.worker import WORKER_OPTIONS, LongwatchPlugin
-from longwatch.workflows.operation import Operation
+from longwatch.workflows.operation.workflow import Operation
 
 __all__ = ["Harness", "Nodes", "PodRule", "eventually", "harness", "kube", "namespace", "nodes", "stack"]
 
@@ -171,6 +172,48 @@ class Harness:
         await self.operation(operation, item, "running", step=step)
         await RemoteOperation(self.client, self.instance, operation.__name__, item).handle.signal(SKIP_WAIT)
 
+    async def abort(
+        self,
+        operation: type[Operation[Any]],
+        item: str,
+        *,
+        reason: str = "",
+        release: bool = False,
+        force: bool = False,
+        timeout: float = 30,
+    ) -> Json:
+        """Do what `longwatch abort` does, and return the operation's entry once its clean-up has ended.
+
+        Raises AssertionError where the command would fail, as for an operation that has not started.
+        """
+        remote = RemoteOperation(self.client, self.instance, operation.__name__, item)
+        async with _as_a_command(remote, timeout) as note:
+            seen = await steering.abort(remote, reason, force=force, note=note)
+            if release or seen.listing.state == "stuck":
+                await steering.release(remote, seen)
+            if seen.listing.state == "stuck":
+                seen = await steering.find(remote)
+            return seen.as_json()
+
+    async def retry(
+        self,
+        operation: type[Operation[Any]],
+        item: str,
+        *,
+        once: Literal["repeat", "skip"] | None = None,
+        timeout: float = 30,
+    ) -> Json:
+        """Do what `longwatch retry` does, and return the operation's entry once it has started again.
+
+        Raises AssertionError where the command would fail, as when a `once` step has begun and `once` does
+        not say what to do with it.
+        """
+        if once not in (None, "repeat", "skip"):
+            raise ValueError(f'once must be "repeat" or "skip", and not {once!r}')
+        remote = RemoteOperation(self.client, self.instance, operation.__name__, item)
+        async with _as_a_command(remote, timeout) as note:
+            return (await steering.retry(remote, once, note=note)).as_json()
+
     async def start_crashing_worker(self, controller: str, *, lose_results: bool = False) -> list[str]:
         """Run a worker process that is killed with SIGKILL after each step of each operation, and restarted.
 
@@ -242,6 +285,19 @@ async def harness(stack: Stack) -> AsyncIterator[Harness]:
     made = Harness(stack, await Client.connect(stack.temporal_address))
     yield made
     await made._close()
+
+
+@asynccontextmanager
+async def _as_a_command(remote: RemoteOperation, timeout: float) -> AsyncIterator[steering.Note]:
+    notes = [""]
+    try:
+        async with asyncio.timeout(timeout):
+            yield notes.append
+    except steering.Refused as refusal:
+        raise AssertionError(str(refusal)) from None
+    except TimeoutError:
+        problem = f"timed out after {timeout} s of waiting for {remote}"
+        raise AssertionError("; ".join(filter(None, (problem, notes[-1])))) from None
 
 
 async def _restart(command: list[str], env: dict[str, str], log: Path, kills: list[str]) -> None:

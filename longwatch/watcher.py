@@ -1,31 +1,26 @@
 """The watcher turns changes in the cluster into signals. It only reads, and any number can run at once."""
 
 import asyncio
-import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from functools import partial
 
 import structlog
 from temporalio.client import Client
 
-from longwatch.activities.registration import Host
+from longwatch.activities.pass_step import Host
 from longwatch.client.backlog import Backlog
-from longwatch.client.remote import RemoteKey
 from longwatch.client.signals import FirstWake, send_wake, start_eagerly
 from longwatch.core.declaration import Controller, check_together
-from longwatch.core.wire import Cause, Wake
+from longwatch.core.wire.keys import Cause, Wake
 from longwatch.kube import Kube
 from longwatch.process import metrics
 from longwatch.process.tasks import supervise
-from longwatch.watching.checkpoints import Checkpoints
 from longwatch.watching.feeds import Feed, share_feeds
+from longwatch.watching.gauges import StateGauges
 from longwatch.watching.losses import LossDetector
-from longwatch.watching.rollback import ROLLED_BACK, restart_if_worker_is_ahead
 from longwatch.watching.routes import Route, Routes
-from longwatch.watching.states import StateGauges
 from longwatch.watching.stuck import StuckCheck
-from longwatch.watching.sweeps import START, Sweeper
+from longwatch.watching.sweeps import START, Sweeper, end_checkpoints
 from longwatch.watching.wakeups import Wakeups
 
 DEFAULT_RESYNC = timedelta(hours=10)
@@ -44,7 +39,6 @@ class Watcher:
         instance: str,
         resync: timedelta = DEFAULT_RESYNC,
         *,
-        sweep_at_start: bool = False,
         hosts: Mapping[str, Host] | None = None,
     ) -> None:
         check_together(controllers)
@@ -62,13 +56,6 @@ class Watcher:
             )
             for controller in controllers
         ]
-        self._checkpoints = {
-            each.routes.controller: Checkpoints(
-                each.routes, client, instance, partial(self._is_current, each)
-            )
-            for each in self._sweepers
-            if not (sweep_at_start or each.routes.controller.sentinel)
-        }
         routes = [route for sweeper in self._sweepers for route in sweeper.routes.routes]
         self._feeds = share_feeds(routes, kube.namespaces, self._after_list)
         self._losses = LossDetector(client, instance, self._sweepers)
@@ -86,25 +73,18 @@ class Watcher:
         """
         work = {"wake-ups": self._wakeups.run(), "resyncs": self._relist_at_each_resync()}
         work["the checks for lost workflows"] = self._losses.run()
+        work["the end of old checkpoints"] = end_checkpoints(self._client, self._instance)
         work["the check for stuck workflows"] = self._stuck.run()
         work["the count of keys and operations"] = self._gauges.run()
         for number, feed in enumerate(self._feeds, 1):
             work[f"watch {number}, on {feed.source}"] = feed.run(self._kube)
         for sweeper in self._sweepers:
             controller = sweeper.routes.controller
-            if checkpoints := self._checkpoints.get(controller):
-                work[f"the checkpoints of {controller.name}"] = checkpoints.run()
-            work[f"the sweeps of {controller.name}"] = sweeper.run(
-                checkpoints.catch_up if checkpoints else None
-            )
+            work[f"the sweeps of {controller.name}"] = sweeper.run()
             if sweeper.resync < self._resync:
                 work[f"the resyncs of {controller.name}"] = sweeper.request_resyncs()
         try:
             await supervise(work)
-        except asyncio.CancelledError:
-            self._stopped, now = True, time.time()
-            await asyncio.gather(*(each.save_at_shutdown(now) for each in self._checkpoints.values()))
-            raise
         finally:
             self._stopped = True
 
@@ -120,22 +100,12 @@ class Watcher:
         return not all(sweeper.is_idle for sweeper in self._sweepers)
 
     async def _send(self, controller: Controller, key: str, wake: Wake) -> None:
-        if any(cause.reason == ROLLED_BACK.reason for cause in wake.causes):
-            await restart_if_worker_is_ahead(RemoteKey(self._client, self._instance, controller.name, key))
         arguments = (self._client, self._instance, self._kube, controller, key, wake)
         is_new = isinstance(wake, FirstWake) and not controller.wait_first
         host = self._hosts.get(self._instance) if is_new else None
         if not (host and await host.head_starts.beside(start_eagerly(*arguments), controller, key)):
             await send_wake(*arguments)
         self._losses.note_signal(controller.name, key)
-        if checkpoints := self._checkpoints.get(controller):
-            checkpoints.note_signal(key)
-
-    async def _is_current(self, sweeper: Sweeper) -> bool:
-        # A restore of Temporal that has not been noticed yet would have lost signals that count as sent.
-        await self._losses.check_samples()
-        feeds = [feed for feed, _ in self._routes_of(sweeper)]
-        return sweeper.routes.live and sweeper.is_idle and all(feed.is_current() for feed in feeds)
 
     def _routes_of(self, sweeper: Sweeper) -> list[tuple[Feed, Route]]:
         return [(feed, one) for feed in self._feeds for one in feed.routes if one.siblings is sweeper.routes]

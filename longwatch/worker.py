@@ -1,6 +1,5 @@
 """The plugin that adds controllers to a Temporal worker."""
 
-import asyncio
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -8,27 +7,39 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from temporalio.client import Client
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
+from longwatch.activities.cached_lists import CachedLists
+from longwatch.activities.events import Announcer
+from longwatch.activities.guard import Pauses
 from longwatch.activities.head_starts import HeadStarts
 from longwatch.activities.long_steps import LongSteps
-from longwatch.activities.registration import Host, activities_of
-from longwatch.activities.steps import StepRunner
+from longwatch.activities.operation_step import StepHost, operation_activity, unknown_step
+from longwatch.activities.pass_step import Host, activities_of
+from longwatch.activities.recorder import Recorder
+from longwatch.activities.runner import StepRunner, step_names
+from longwatch.activities.shared_watches import SharedWatches
 from longwatch.client.backlog import Backlog
-from longwatch.client.operations_worker import operations_worker, run_together
+from longwatch.client.gate import Gate
+from longwatch.client.old_operations import record_by_id
+from longwatch.client.recovery import Recovery
+from longwatch.client.restores import RestoreCheck
 from longwatch.client.search_attributes import check_search_attributes
 from longwatch.client.signals import send_wake
-from longwatch.client.suspensions import SuspensionGate
 from longwatch.core.declaration import Controller, check_installed, check_together
 from longwatch.core.keys import check_instance
+from longwatch.core.wire.operations import AWAIT_RESUME, GIVE_WAY, LET_GO, TAKE_HOLD, operations_queue
 from longwatch.kube import Kube
 from longwatch.process import metrics
 from longwatch.process.connections import until_up
+from longwatch.process.tasks import supervise
+from longwatch.records.store import Store
 from longwatch.watcher import DEFAULT_RESYNC, Watcher
 from longwatch.watching.wakeups import Wakeups
-from longwatch.workflows.stock import workflow_class
+from longwatch.workflows.key.workflow import workflow_class
 
 # What `longwatch worker` passes to Temporal's Worker. docs/plugin.md gives the reasons.
 WORKER_OPTIONS: dict[str, Any] = {
@@ -40,6 +51,8 @@ WORKER_OPTIONS: dict[str, Any] = {
 
 # A step that blocks the event loop on every try would otherwise wake its own key without pause.
 _REPAIR_INTERVAL = 60.0
+# Each open operation can hold a slot for days, and a slot that waits costs little.
+_OPERATION_SLOTS = 20_000
 
 
 class LongwatchPlugin(SimplePlugin):
@@ -59,8 +72,8 @@ class LongwatchPlugin(SimplePlugin):
         resync: How often the watcher wakes every key.
         search_attributes: Set LongwatchController and LongwatchState on the workflows of keys and operations.
             The worker does not start unless both are registered as Keyword.
-        sweep_at_start: Wake every key when the watcher starts. By default it wakes only those that may
-            have missed a change, unless the controller's package or settings have changed.
+        state_namespace: Where to keep the Leases that record suspensions and operations. By default in the
+            pod's own namespace, and outside a pod in that of the kubeconfig's context.
     """
 
     def __init__(
@@ -73,14 +86,15 @@ class LongwatchPlugin(SimplePlugin):
         namespaces: Sequence[str] = (),
         resync: timedelta = DEFAULT_RESYNC,
         search_attributes: bool = False,
-        sweep_at_start: bool = False,
+        state_namespace: str | None = None,
     ) -> None:
         check_together(controllers)
         if resync <= timedelta():
             raise ValueError("`resync` must be positive")
         self._controllers, self._with_watcher, self._resync = list(controllers), watcher, resync
         self._connect = partial(Kube.connect, kubeconfig, context=context, namespaces=namespaces)
-        self._search_attributes, self._sweep_at_start = search_attributes, sweep_at_start
+        self._search_attributes = search_attributes
+        self._state_namespace = state_namespace
         self._hosts: dict[str, Host] = {}
         super().__init__(
             "longwatch",
@@ -102,57 +116,85 @@ class LongwatchPlugin(SimplePlugin):
         async with await self._connect() as kube:
             send = partial(send_wake, worker.client, instance, kube)
             repairs = Wakeups(send, Backlog(worker.client, instance), _REPAIR_INTERVAL)
-            gate = SuspensionGate(worker.client, instance)
-            runner = StepRunner(
-                kube,
-                wake=repairs.wake,
-                is_suspended=gate.is_suspended,
-                search_attributes=self._search_attributes,
-            )
+            store = Store(kube, self._state_namespace or kube._own_namespace, instance)
+            names = [controller.name for controller in self._controllers]
+            gate, pauses = Gate(worker.client, instance, store, names), Pauses()
+            runner = StepRunner(kube, wake=repairs.wake, gate=gate, search_attributes=self._search_attributes)
+            recovery = Recovery(worker.client, instance, self._controllers, store, gate, repairs.wake)
+            restores = RestoreCheck(worker.client, instance, recovery.wake)
             long_steps = LongSteps(worker.client, instance, worker.config()["graceful_shutdown_timeout"])
-            self._hosts[instance] = host = Host(HeadStarts(runner), long_steps)
-            companions = [asyncio.create_task(one) for one in (long_steps.serve(), repairs.run(), gate.run())]
+            self._hosts[instance] = host = Host(HeadStarts(runner), long_steps, gate, pauses)
+            background = {
+                "the long steps": long_steps.serve(),
+                "the repairs": repairs.run(),
+                "the reads of the instance's records": gate.run(),
+                "the check for pauses": pauses.run(),
+                "the recovery of records": recovery.run(),
+                "the check for a restore": restores.run(),
+            }
             if self._with_watcher:
                 watcher = Watcher(
-                    self._controllers,
-                    kube,
-                    worker.client,
-                    instance,
-                    self._resync,
-                    sweep_at_start=self._sweep_at_start,
-                    hosts=self._hosts,
+                    self._controllers, kube, worker.client, instance, self._resync, hosts=self._hosts
                 )
-                companions.append(asyncio.create_task(watcher.run()))
-            work = next(worker)
+                background["the watcher"] = watcher.run()
+            workers = [next(worker)]
             if operating := [controller for controller in self._controllers if controller.operations]:
-                work = run_together(work, operations_worker(worker, operating, runner))
+                by_name = {right.kind for one in operating for right in one.rights if right.names}
+                watches = SharedWatches(runner.kube, by_name)
+                background["the waits' watches"] = watches.run()
+                workers.append(
+                    _operations_worker(worker, operating, runner, gate, store, watches, recovery.wake).run()
+                )
             try:
-                await _run_beside(worker, work, companions)
+                # To cancel a worker that is already shutting down would leave its `shutdown()` waiting.
+                await supervise(background, workers, stop=worker.shutdown)
             finally:
                 host.head_starts.drop_all()
 
 
-async def _run_beside(worker: Worker, work: Awaitable[None], companions: list[asyncio.Task[None]]) -> None:
-    """Run the worker. If a companion task ends, stop it and raise, since it would only look healthy."""
-    ended_early: set[asyncio.Task[None]] = set()
-
-    async def stop_on_failure() -> None:
-        done, _ = await asyncio.wait(companions, return_when=asyncio.FIRST_COMPLETED)
-        ended_early.update(done)
-        await worker.shutdown()
-
-    supervisor = asyncio.create_task(stop_on_failure())
-    try:
-        await work
-    finally:
-        for task in (supervisor, *companions):
-            task.cancel()
-        endings = await asyncio.gather(supervisor, *companions, return_exceptions=True)
-    for ending in endings:
-        if isinstance(ending, Exception):
-            raise ending
-    for task in ended_early:
-        raise RuntimeError(f"the worker stopped because its background task ended: {task.get_coro()}")
+def _operations_worker(
+    main: Worker,
+    controllers: Sequence[Controller],
+    runner: StepRunner,
+    gate: Gate,
+    store: Store,
+    watches: SharedWatches,
+    wake: Callable[[str, str], bool],
+) -> Worker:
+    """Serves operations' steps on their own task queue, with the codec and the settings of `main`."""
+    config, client_config = main.config(active_config=True), main.client.config(active_config=True)
+    # Their work is already in these configurations, and Longwatch's own would start this worker again.
+    client_config["plugins"] = []
+    remembering = replace(runner, kube=runner.kube._with_memory(CachedLists(watches)))
+    host = StepHost(remembering, gate, store, watches, partial(record_by_id, main.client, store))
+    steps = [
+        operation_activity(one, step, host)
+        for one in controllers
+        for step in (*step_names(one), GIVE_WAY, AWAIT_RESUME, TAKE_HOLD, LET_GO)
+    ]
+    announcer = Announcer(controllers, runner.kube)
+    recorder = Recorder(main.client, main.task_queue, store, gate, runner, announcer, wake)
+    return Worker(
+        Client(**client_config),
+        task_queue=operations_queue(main.task_queue),
+        activities=[
+            *steps,
+            unknown_step,
+            announcer.run,
+            recorder.survey,
+            recorder.progress,
+            recorder.claim,
+            recorder.forget,
+            recorder.record,
+        ],
+        interceptors=config["interceptors"],
+        identity=config["identity"],
+        deployment_config=config["deployment_config"],
+        graceful_shutdown_timeout=config["graceful_shutdown_timeout"],
+        max_concurrent_activities=_OPERATION_SLOTS,
+        # Steps pace their own heartbeats. One that carries a new text should not be held back.
+        max_heartbeat_throttle_interval=timedelta(milliseconds=500),
+    )
 
 
 def _pass_through(runner: WorkflowRunner | None) -> WorkflowRunner:

@@ -83,6 +83,8 @@ watcher:
     runAsNonRoot: true
     seccompProfile: {type: RuntimeDefault}
   securityContext:
+    # Not in podSecurityContext, where containerd refuses a group with no user. The user is the image's.
+    runAsGroup: 65532
     allowPrivilegeEscalation: false
     readOnlyRootFilesystem: true
     capabilities: {drop: [ALL]}
@@ -117,6 +119,8 @@ worker:
     runAsNonRoot: true
     seccompProfile: {type: RuntimeDefault}
   securityContext:
+    # Not in podSecurityContext, where containerd refuses a group with no user. The user is the image's.
+    runAsGroup: 65532
     allowPrivilegeEscalation: false
     readOnlyRootFilesystem: true
     capabilities: {drop: [ALL]}

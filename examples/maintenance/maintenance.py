@@ -25,15 +25,18 @@ class Task:
 class Maintain(Operation[Task]):
     async def perform(self, task: Task) -> None:
         await self.until(approved, task, timeout=None, summary="Wait for approval")
-        try:
-            await self.write(cordon, task)
-            await self.until(drained, task, timeout=timedelta(minutes=30), summary="Drain")
-            await self.until(job_succeeded, task, timeout=timedelta(hours=1), summary="Run the Job")
-            boot_id = await self.write(reboot, task, once=True)
-            await self.until(is_back, task, boot_id, timeout=timedelta(minutes=15), summary="Check health")
-            await self.write(mark_done, task)
-        finally:
-            await self.write(uncordon, task)
+        async with self.holding(NODE, task.node):
+            try:
+                await self.write(cordon, task)
+                await self.until(drained, task, timeout=timedelta(minutes=30), summary="Drain")
+                await self.until(job_succeeded, task, timeout=timedelta(hours=1), summary="Run the Job")
+                boot_id = await self.write(reboot, task, once=True)
+                await self.until(
+                    is_back, task, boot_id, timeout=timedelta(minutes=15), summary="Check health"
+                )
+                await self.write(mark_done, task)
+            finally:
+                await self.write(uncordon, task)
 
 
 @workflow.defn

@@ -110,5 +110,5 @@ async def test_it_survives_a_kill_after_each_step(kube, nodes, harness, maintain
     await harness.start(controller, worker=False)
     kills = await harness.start_crashing_worker("maintenance:controller")
     await harness.operation(Maintain, name, timeout=200)
-    assert len(kills) == 8
+    assert len(kills) == 10
     assert (await nodes.reboots(name), await is_cordoned(kube, name)) == (1, False)

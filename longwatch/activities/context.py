@@ -15,11 +15,12 @@ from longwatch.activities.guard import StalePlan, WriteGuard
 from longwatch.core.context import Context, Item, Result
 from longwatch.core.keys import KeyedBy, namespace_of
 from longwatch.core.outcomes import StepFailed
-from longwatch.core.records import FAULTS_TRACKED, add_effects
+from longwatch.core.pass_summary import FAULTS_TRACKED, add_effects
 from longwatch.core.settings import Settings, SettingsType, as_model
 from longwatch.core.text import explain, frames_of, one_line
-from longwatch.core.wire import Effects, Fault, StepRequest, StepResult
+from longwatch.core.wire.keys import Effects, Fault, StepRequest, StepResult
 from longwatch.kube import (
+    ApiError,
     Conflict,
     Invalid,
     InvalidName,
@@ -29,6 +30,7 @@ from longwatch.kube import (
     NotFound,
     OutOfScope,
     Resource,
+    Unreachable,
     key_of,
 )
 
@@ -36,7 +38,7 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Attempt:
+class StepRun:
     """One run of one step."""
 
     request: StepRequest
@@ -50,7 +52,7 @@ class Attempt:
 
 
 class StepContext(Context):
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: StepRun) -> None:
         self._attempt = attempt
         self._logged = False
 
@@ -74,6 +76,10 @@ class StepContext(Context):
     def dry_run(self) -> bool:
         return self._attempt.on_skipped is not None
 
+    @property
+    def cancel_reason(self) -> str | None:
+        return self._attempt.request.cancel_reason
+
     def settings(self, model: type[SettingsType]) -> SettingsType:
         return as_model(self._attempt.settings, model)
 
@@ -85,6 +91,11 @@ class StepContext(Context):
         result = self._attempt.result
         cursor = self._attempt.request.cursors.get(name)
         remaining = sorted((item for item in items if cursor is None or key(item) > cursor), key=key)
+        if self._attempt.request.in_operation and len(remaining) > limit:
+            raise StepFailed(
+                f"batch {name} has {len(remaining)} items, over its limit of {limit}, and an operation does "
+                "not go round again for the rest; loop over parts of them in perform()"
+            )
         chosen = remaining[:limit]
         if chosen:
             result.cursors[name] = key(chosen[-1])
@@ -135,17 +146,24 @@ class StepContext(Context):
 
     async def external(self, description: str, write: Callable[[], Awaitable[Result]]) -> Result | None:
         guard, on_skipped = self._attempt.guard, self._attempt.on_skipped
+        await guard.prepare()
         guard.admit(description)
         result = None
         if on_skipped:
             on_skipped(description)
         else:
-            result = await write()
+            try:
+                result = await write()
+            except Exception as error:
+                # Only the step knows which errors of another system mean that nothing was done.
+                self._attempt.result.in_doubt |= not isinstance(error, StepFailed)
+                raise
         guard.record(description)
         return result
 
     def _note(self, error: BaseException) -> None:
         result = self._attempt.result
+        result.in_doubt |= is_in_doubt(error)
         if is_conflict(error):
             result.conflict = result.conflict or explain(error)
         else:
@@ -158,6 +176,18 @@ class StepContext(Context):
 def is_conflict(error: BaseException) -> bool:
     """Whether the object was changed or deleted between the read and the write."""
     return isinstance(error, Conflict | NotFound)
+
+
+def is_in_doubt(error: BaseException) -> bool:
+    """Whether a request got no clear answer, so that it may have been carried out."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(is_in_doubt, error.exceptions))
+    if isinstance(error, StepFailed) and error.timed_out:
+        return True
+    is_unanswered = isinstance(error, Unreachable | OSError) or (
+        isinstance(error, ApiError) and error.status >= 500
+    )
+    return is_unanswered or bool(error.__context__ and is_in_doubt(error.__context__))
 
 
 def is_permanent(error: BaseException) -> bool:

@@ -1,10 +1,13 @@
 """Decides whether a step may still start a write, and records the writes that it made."""
 
+import asyncio
 import time
+from collections.abc import Awaitable, Callable
 
-from longwatch.core.records import WRITES_NAMED
+from longwatch.activities.heartbeats import GivenUp
+from longwatch.core.pass_summary import WRITES_NAMED
 from longwatch.core.text import one_line
-from longwatch.core.wire import Effects, StepRequest
+from longwatch.core.wire.keys import Effects, StepRequest
 
 PLAN_LIFETIME = 30.0
 # After a longer pause, Temporal may have timed the step out and given its key to another worker.
@@ -15,11 +18,36 @@ class StalePlan(Exception):
     pass
 
 
+class Pauses:
+    """Notices that the whole worker was paused, also while it ran no step."""
+
+    def __init__(self) -> None:
+        self._ticked_at, self._ended_at = time.time(), 0.0
+
+    async def run(self) -> None:
+        while True:
+            self.is_recent()
+            await asyncio.sleep(1)
+
+    def is_recent(self) -> bool:
+        """Whether a task that the worker holds may have reached it during a pause."""
+        now = time.time()
+        if now - self._ticked_at > LONGEST_PAUSE:
+            self._ended_at = now
+        self._ticked_at = now
+        return now - self._ended_at < LONGEST_PAUSE
+
+
 class WriteGuard:
     """Uses the wall clock, because the monotonic clock stops while a machine is suspended."""
 
-    def __init__(self, request: StepRequest, effects: Effects) -> None:
-        self._request, self._effects = request, effects
+    def __init__(
+        self,
+        request: StepRequest,
+        effects: Effects,
+        before_write: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        self._request, self._effects, self._before_write = request, effects, before_write
         self._read_at = request.planned_at or time.time()
         self._ticked_at = request.follows or time.time()
         self.began_writing = self.was_paused = False
@@ -35,6 +63,14 @@ class WriteGuard:
     def note_read(self) -> None:
         if self._request.planned_at is None:
             self._read_at = time.time()
+
+    async def prepare(self) -> None:
+        """Await this before `admit`, which then refuses the write if Temporal no longer wants the step."""
+        try:
+            if self._before_write and not self.stale:
+                await self._before_write()
+        except GivenUp as error:
+            self.expire(str(error))
 
     def admit(self, write: str) -> None:
         if not self._request.may_write:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import structlog
 
-from longwatch.activities.steps import StepRunner
+from longwatch.activities.runner import StepRunner
 from longwatch.core.declaration import Controller
-from longwatch.core.wire import StepRequest, StepResult
+from longwatch.core.wire.keys import StepRequest, StepResult
 
 # The key's last workflow may have written until a second before it completed, and a read must follow that.
 _SLOWEST_START = 0.5
@@ -52,7 +52,13 @@ class HeadStarts:
         """Run the step, unless it has had a head start."""
         if read := self._reads.pop((controller.name, request.key), None):
             is_same = controller.first_read and step == controller.first_read.__name__
-            if read.is_usable and is_same and request.is_first and not request.may_write:
+            if (
+                read.is_usable
+                and is_same
+                and not request.overrides_key
+                and request.is_first
+                and not request.may_write
+            ):
                 return await read.task
             read.task.cancel()
         return await self._runner.run(controller, step, request)

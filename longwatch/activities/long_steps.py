@@ -22,16 +22,9 @@ from temporalio.client import Client
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import Worker
 
-from longwatch.core.wire import (
-    LONG_STEP,
-    LONG_STEP_TIMEOUT,
-    STEP_STOPPED,
-    STEP_TIME_LIMIT,
-    Claim,
-    StepResult,
-    decode,
-    encode,
-)
+from longwatch.activities.heartbeats import beating
+from longwatch.core.wire import STEP_STOPPED, decode, encode
+from longwatch.core.wire.keys import LONG_STEP, LONG_STEP_TIMEOUT, STEP_TIME_LIMIT, StepResult, TicketClaim
 
 _FASTEST_HEARTBEAT, _SLOWEST_HEARTBEAT = 5.0, 60.0
 _LEAST_SLOT_SECONDS = 0.05
@@ -140,14 +133,14 @@ class LongSteps:
 
     @activity.defn(name=LONG_STEP)
     async def _await_step(self, argument: dict[str, Any]) -> Any:
-        claim = decode(Claim, argument)
+        claim = decode(TicketClaim, argument)
         if not (step := self._steps.get(claim.ticket)):
             return answer(StepResult(stopped="timeout", error="a step's result was not collected in time"))
         step.claimed.set()
         if claim.cancel:
             step.cancel("its pass has ended")
-        while not await _finishes(step, step.heartbeat):
-            activity.heartbeat()
+        with beating(step.heartbeat, first=step.heartbeat):
+            await _finishes(step, None)
         return answer(step.result())
 
     async def _keep(self, ticket: str, step: _Step) -> None:
@@ -172,7 +165,7 @@ class LongSteps:
             await asyncio.sleep(0.1)
 
 
-async def _finishes(step: _Step, seconds: float) -> bool:
+async def _finishes(step: _Step, seconds: float | None) -> bool:
     """Whether the step ends in time. If the calling activity is cancelled, the step is stopped first."""
     try:
         await asyncio.wait([step.task], timeout=seconds)

@@ -1,5 +1,6 @@
 """The `longwatch` command. Each subcommand is imported only when it is used."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -7,32 +8,29 @@ from typing import NoReturn
 
 import click
 
-from longwatch.core.text import one_line
-from longwatch.kube import KubeError
-from longwatch.local.errors import StackError
-from longwatch.process.connections import Misconfigured, NotUp
+from longwatch.process.errors import Misconfigured, NotUp
 
-# Each command, and the module of this package that defines a function of that name.
+# Each command, the module of this package that defines a function of that name, and its line in the help.
 _COMMANDS = {
-    "run": "serve",
-    "watcher": "serve",
-    "worker": "serve",
-    "get": "listing",
-    "describe": "describe",
-    "reconcile": "steering",
-    "suspend": "suspending",
-    "resume": "suspending",
-    "operations": "operations",
-    "abort": "operations",
-    "retry": "operations",
-    "rollout": "rollout",
-    "replay": "replay",
-    "plan": "plan",
-    "rbac": "rbac",
-    "crd": "crd",
-    "new": "new",
-    "dev": "dev",
-    "demo": "demo",
+    "run": ("serve", "Run the watcher and the worker in one process."),
+    "watcher": ("serve", "Watch the cluster and signal the keys that changed."),
+    "worker": ("serve", "Run the workflows and their steps."),
+    "get": ("get", "List the keys that have an open workflow."),
+    "describe": ("describe", "Show a key's state and its recent passes."),
+    "reconcile": ("reconcile", "Run a pass now and wait for it."),
+    "suspend": ("suspend", "Stop a key or an operation from writing until `resume`."),
+    "resume": ("suspend", "End a suspension."),
+    "operations": ("operations", "List the latest operation on each item, or show one."),
+    "abort": ("operations", "Cancel an operation, and leave it failed."),
+    "retry": ("operations", "Run a failed operation again."),
+    "rollout": ("rollout", "Preview, follow and approve node rollouts."),
+    "replay": ("replay", "Check that this code can take over the open workflows."),
+    "plan": ("plan", "Print what a pass would write."),
+    "rbac": ("rbac", "Print the least rights that the controllers need."),
+    "crd": ("crd", "Print the CustomResourceDefinition of a pydantic model."),
+    "new": ("new", "Write a small controller project, with tests."),
+    "dev": ("dev", "Run controllers on a throwaway local cluster."),
+    "demo": ("demo", "Watch a kernel update survive a killed worker."),
 }
 
 
@@ -43,8 +41,12 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f"{__name__}.{_COMMANDS[cmd_name]}"), cmd_name)
+        command: click.Command = getattr(import_module(f"{__name__}.{_COMMANDS[cmd_name][0]}"), cmd_name)
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, line) for name, (_, line) in _COMMANDS.items()])
 
 
 @click.group(
@@ -61,6 +63,9 @@ def longwatch() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command. An error that the user can fix is printed as one line, with a non-zero exit code."""
+    # Imports and JSON make many objects with no cycles, which by default are scanned over and over.
+    # The setting is global, so only Longwatch's own commands change it.
+    gc.set_threshold(50_000)
     try:
         sys.exit(longwatch.main(arguments, prog_name="longwatch", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
@@ -71,10 +76,14 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail(f"{error.format_message()} (see `{command} --help`)", error.exit_code)
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
-    except (Misconfigured, NotUp, KubeError, StackError) as error:
-        _fail(str(error), 1)
     except click.Abort:
         sys.exit(130)
+    except Exception as error:
+        from longwatch.kube import KubeError
+
+        if not isinstance(error, Misconfigured | NotUp | KubeError):
+            raise
+        _fail(str(error), 1)
 
 
 def run_as_module(command: str) -> NoReturn:
@@ -82,5 +91,7 @@ def run_as_module(command: str) -> NoReturn:
 
 
 def _fail(message: str, code: int) -> NoReturn:
+    from longwatch.core.text import one_line
+
     click.echo(f"longwatch: {one_line(message, 1000)}", err=True)
     sys.exit(code)

@@ -5,8 +5,8 @@ import sys
 import click
 from pydantic import BaseModel, PydanticUserError
 
-from longwatch.cli.importing import import_named
-from longwatch.cli.output import manifest_yaml
+from longwatch.cli.common.importing import import_named
+from longwatch.cli.common.output import manifest_yaml
 from longwatch.kube import Json, Kind
 from longwatch.kube.crd import Inexpressible, definition
 

@@ -2,7 +2,7 @@
 
 import click
 
-from longwatch.cli.options import option
+from longwatch.cli.common.options import option
 
 
 @click.command()

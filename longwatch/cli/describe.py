@@ -6,21 +6,22 @@ from datetime import timedelta
 import click
 from temporalio.client import WorkflowExecution
 
-from longwatch.cli.naming import Named, key_arguments
+from longwatch.cli.common.naming import Named, key_arguments
+from longwatch.cli.common.output import indented, output_option, say, say_json, say_table, yaml_lines
+from longwatch.cli.common.passes import causes_line, fault_line, pass_lines
+from longwatch.cli.common.plugins import CODEC_ADVICE
+from longwatch.cli.common.session import Session, temporal_options, timeout_option
+from longwatch.cli.common.web_ui import default_ui_url, ui_url_option, workflow_url
 from longwatch.cli.operations import table
-from longwatch.cli.output import indented, output_option, say, say_json, say_table, yaml_lines
-from longwatch.cli.passes import causes_line, fault_line, pass_lines
-from longwatch.cli.plugins import CODEC_ADVICE
-from longwatch.cli.session import Session, temporal_options, timeout_option
-from longwatch.cli.suspending import suspension_line
-from longwatch.cli.web_ui import default_ui_url, ui_url_option, workflow_url
+from longwatch.cli.suspend import suspension_line
+from longwatch.client.keys import Ended, RemoteKey, Stuck, Unanswered, Undecodable
 from longwatch.client.operations import Seen, list_operations
-from longwatch.client.remote import Ended, RemoteKey, Stuck, Unanswered, Undecodable
-from longwatch.client.suspensions import covering, read_suspensions
+from longwatch.client.suspensions import covering, read_suspensions, state_under
 from longwatch.client.visibility import memo_of
-from longwatch.core.wire import KeyState
+from longwatch.core.wire.keys import KeyState
+from longwatch.core.wire.operations import ENDED
 from longwatch.kube import Json
-from longwatch.workflows import report
+from longwatch.workflows.key.status import status_of
 
 
 @click.command()
@@ -54,10 +55,14 @@ def describe(
         link = base and workflow_url(base, client.namespace, execution.id)
         session.note_on_failure = f"its history is at {link}" if link else "`longwatch get` needs no worker"
         status = await _status(remote, execution)
-        if suspension := covering(await read_suspensions(client, instance), controller.name):
-            status["suspension"] = suspension_line(instance, suspension)
-            if status["state"] not in ("stuck", "unknown", "ended", "gone"):
-                status |= {"state": "suspended", "next_deadline": None}
+        suspensions = await read_suspensions(client, instance)
+        if suspension := covering(suspensions, controller.name):
+            state = state_under(suspensions, controller.name, status["state"])
+            status |= {
+                "suspension": suspension_line(instance, suspension),
+                "state": state,
+                "next_deadline": None,
+            }
         operations.extend(await list_operations(client, instance, key_id=execution.id))
         if operations:
             status["operations"] = [one.as_json() for one in operations]
@@ -77,7 +82,7 @@ def _say_operations(operations: list[Seen]) -> None:
     """Those that have ended are only counted, since a key can have thousands."""
     if not operations:
         return
-    unfinished = [one for one in operations if one.listing.state not in ("done", "cancelled")]
+    unfinished = [one for one in operations if one.listing.state not in ENDED]
     say("", f"Operations: {len(unfinished)} unfinished, {len(operations) - len(unfinished)} ended")
     if unfinished:
         say_table(table(unfinished))
@@ -85,7 +90,7 @@ def _say_operations(operations: list[Seen]) -> None:
 
 async def _status(remote: RemoteKey, execution: WorkflowExecution) -> Json:
     """The workflow's own answer or, if it cannot give one, the reason and what is known without it."""
-    blank = report.status(remote.controller, remote.key, KeyState(), None)
+    blank = status_of(remote.controller, remote.key, KeyState(), None)
     try:
         await remote.check_not_stuck()
         return await remote.status()
@@ -108,7 +113,7 @@ async def _last_passes(remote: RemoteKey) -> Json:
 
 def description(status: Json) -> list[str]:
     failures = f" ({status['failures']} failed in a row)" if status["failures"] else ""
-    started = f"started at {status['running_since']}, " if status.get("running_since") else ""
+    started = f"started at {status['running_since']}, " if status["running_since"] else ""
     fields = {
         "Controller": status["controller"],
         "Key": status["key"],

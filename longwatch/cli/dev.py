@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from longwatch.cli.choosing import controllers_option, find_controllers
-from longwatch.cli.options import logging_options, option, variable_of
-from longwatch.cli.setting_flags import WithSettings, configured, given_settings
+from longwatch.cli.common.controllers import controllers_option, find_controllers
+from longwatch.cli.common.options import logging_options, option, variable_of
+from longwatch.cli.common.setting_flags import WithSettings, configured, given_settings
 
 
 def _names(names: str) -> str:
@@ -31,7 +31,7 @@ def dev(controllers: str, crds: Path | None, **logging: str) -> None:
     Temporal profile and AWS account are not used. Ctrl-C ends it and removes its data.
     """
     from longwatch.local.playground import LONGWATCH, directions, playground
-    from longwatch.local.processes import Child
+    from longwatch.process.children import Child
 
     aws = any(controller.name == "cloudmap" for controller in configured(find_controllers(controllers)))
     flags = given_settings() | logging | {"controllers": controllers}

@@ -12,13 +12,16 @@ from string import Template
 
 import click
 
-from longwatch.cli.choosing import built_in
-from longwatch.cli.output import say
+from longwatch.cli.common.controllers import built_ins
+from longwatch.cli.common.output import say
 
 _TEMPLATE = Path(__file__).with_name("template")
+# With --operation, these files replace those of the same name.
+_OPERATION_TEMPLATE = Path(__file__).with_name("operation_template")
 # The project's own folders, and the names that its modules import or define.
 _TAKEN = {"tests", "all", "kind", "model", "resource", "field", "column", "rule", "json", "spec", "status"}
 _TAKEN |= {"annotated", "context", "controller", "done", "gone", "outcome", "right", "watch", "stalled"}
+_TAKEN_WITH_AN_OPERATION = {"change", "key-workflow", "operation", "publish", "publisher", "step-failed"}
 
 
 def _name(value: str) -> str:
@@ -28,7 +31,7 @@ def _name(value: str) -> str:
     if Path(value).exists() or Path(value).is_symlink():
         raise ValueError(f"{value} exists already; choose another name or folder")
     reserved = keyword.iskeyword(package) or keyword.iskeyword(value.title())
-    if reserved or value in _TAKEN or value in built_in() or find_spec(package):
+    if reserved or value in _TAKEN or value in built_ins() or find_spec(package):
         raise ValueError(f"Python or Longwatch already uses the name {value}; choose another")
     return value
 
@@ -46,16 +49,19 @@ def _group(value: str) -> str:
 @click.option(
     "--group", type=_group, metavar="DOMAIN", default="example.com", show_default=True, help="The API group."
 )
-def new(name: str, group: str) -> None:
+@click.option("--operation", is_flag=True, help="Give it an operation: a procedure that waits for approval.")
+def new(name: str, group: str, operation: bool) -> None:
     """Write a small controller project, with tests, into a new folder NAME.
 
     NAME also names the controller and its custom resource: backup-plan gives the kind BackupPlan.
     """
+    if operation and name in _TAKEN_WITH_AN_OPERATION:
+        raise click.UsageError(f"a project with an operation already uses the name {name}; choose another")
     folder = Path(name)
     try:
         folder.mkdir()
         try:
-            _write_project(folder, _names(name, group))
+            _write_project(folder, _names(name, group), operation)
         except BaseException:
             shutil.rmtree(folder)
             raise
@@ -85,9 +91,11 @@ def _names(name: str, group: str) -> dict[str, str]:
     }
 
 
-def _write_project(folder: Path, names: dict[str, str]) -> None:
-    for source in _TEMPLATE.rglob("*.tmpl"):
-        relative = str(source.relative_to(_TEMPLATE).with_suffix(""))
+def _write_project(folder: Path, names: dict[str, str], operation: bool) -> None:
+    templates = [_TEMPLATE, _OPERATION_TEMPLATE] if operation else [_TEMPLATE]
+    sources = {source.relative_to(root): source for root in templates for source in root.rglob("*.tmpl")}
+    for path, source in sources.items():
+        relative = str(path.with_suffix(""))
         target = folder / relative.replace("package", names["package"])
         target.parent.mkdir(exist_ok=True)
         target.write_text(Template(source.read_text()).substitute(names))

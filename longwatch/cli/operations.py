@@ -3,28 +3,26 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 
 import click
-from temporalio.service import RPCError, RPCStatusCode
+from click.core import ParameterSource
 
-from longwatch.cli.options import combined, option, some_choices
-from longwatch.cli.output import age, output_option, say, say_json, say_table
-from longwatch.cli.plugins import CODEC_ADVICE
-from longwatch.cli.session import Session, temporal_options, timeout_option
-from longwatch.client.operations import (
-    STATES,
-    STUCK_ABORTED,
-    UNDER_WAY,
-    RemoteOperation,
-    Seen,
-    list_operations,
-)
-from longwatch.client.signals import RPC_TIMEOUT
-from longwatch.core.operations import ABORT, RETRY, News
+from longwatch.cli.common.one_operation import say_operation
+from longwatch.cli.common.options import combined, option, some_choices
+from longwatch.cli.common.output import age, output_option, say, say_json, say_table
+from longwatch.cli.common.plugins import CODEC_ADVICE
+from longwatch.cli.common.session import Session, temporal_options, timeout_option
+from longwatch.client import steering
+from longwatch.client.operation_status import in_detail
+from longwatch.client.operations import RemoteOperation, Seen, list_operations
 from longwatch.core.text import one_line
-from longwatch.kube.backoff import Backoff
+from longwatch.core.wire.operations import (
+    OPERATION_STATES,
+    OnceChoice,
+)
+from longwatch.kube import Json
 
 _HEADER = ("OPERATION", "ITEM", "KEY", "STATE", "STEP", "AGE", "WAITING FOR / ERROR")
 _WATCH_INTERVAL = 1.0
@@ -32,7 +30,13 @@ _WATCH_INTERVAL = 1.0
 
 @click.command()
 @click.argument("operation", required=False)
-@option("--state", type=some_choices(STATES), metavar="A,B", help=f"Only these states: {', '.join(STATES)}.")
+@click.argument("item", required=False)
+@option(
+    "--state",
+    type=some_choices(OPERATION_STATES),
+    metavar="A,B",
+    help=f"Only these states: {', '.join(OPERATION_STATES)}.",
+)
 @option("--watch", "-w", is_flag=True, help="Go on to print each operation again when it changes.")
 @option("--no-header", is_flag=True, help="Leave out the header.")
 @output_option
@@ -40,6 +44,7 @@ _WATCH_INTERVAL = 1.0
 @timeout_option("5m")
 def operations(
     operation: str | None,
+    item: str | None,
     state: tuple[str, ...] | None,
     watch: bool,
     no_header: bool,
@@ -51,17 +56,26 @@ def operations(
 
     AGE is that of the step, or of the state if there is no step. With --watch, JSON is one object a line.
 
+    With ITEM, show that one operation in full. Its finished steps are known only while a worker answers.
+
     \b
     longwatch operations --state failed,stuck
     longwatch operations Upgrade --watch
+    longwatch operations Upgrade node-1
     """
     session = Session(timeout)
+    if operation is not None and item is not None:
+        # A variable that is set for listings must not get in the way.
+        if click.get_current_context().get_parameter_source("state") == ParameterSource.COMMANDLINE:
+            raise click.UsageError("--state filters a list, so it does not go with ITEM")
+        _show_one(instance, operation, item, output, timeout, watch=watch, header=not no_header)
+        return
 
     async def read() -> list[Seen]:
         async with asyncio.timeout(timeout.total_seconds()):
             found = await list_operations(session.client, instance, operation)
         # What cannot be read may be in any state, so no filter hides it.
-        return [one for one in found if not state or one.listing.state in (*state, "unknown")]
+        return [one for one in found if not state or one.listing.state in state or one.is_unreadable]
 
     async def follow() -> None:
         shown: dict[str, Seen] = {}
@@ -90,11 +104,40 @@ def operations(
             "`longwatch abort` ends it without its clean-up, and frees its place.",
             err=True,
         )
-    if any(one.listing.state == "unknown" for one in found):
+    if any(one.is_unreadable for one in found):
         problem = f"some operations cannot be read; {CODEC_ADVICE}"
         if state:
             raise click.ClickException(problem)
         say(f"Warning: {problem}", err=True)
+
+
+def _show_one(
+    instance: str, operation: str, item: str, output: str, timeout: timedelta, *, watch: bool, header: bool
+) -> None:
+    session = Session(timeout)
+
+    async def show() -> None:
+        remote = RemoteOperation(session.client, instance, operation, item)
+        shown: Json = {}
+        last_seen = None
+        while True:
+            async with asyncio.timeout(timeout.total_seconds()):
+                seen = await steering.find(remote)
+                # Temporal Cloud bills each query, so a watch asks only when there may be news.
+                is_known = seen == last_seen and shown["steps"] is not None
+                entry = shown if is_known else await in_detail(remote, seen)
+            if entry != shown and output == "json":
+                click.echo(json.dumps(entry, indent=None if watch else 2))
+            elif entry != shown:
+                if shown:
+                    say("")
+                say_operation(entry, header=header)
+            if not watch:
+                return
+            shown, last_seen = entry, seen
+            await asyncio.sleep(_WATCH_INTERVAL)
+
+    session.run(show, endless=True)
 
 
 def table(found: Sequence[Seen], *, header: bool = True) -> list[tuple[str, ...]]:
@@ -122,10 +165,13 @@ _operation_arguments = combined(click.argument("operation"), click.argument("ite
 @_operation_arguments
 @option("--reason", metavar="TEXT", default="", show_default=False, help="Why, for the operation's error.")
 @option("--release", is_flag=True, help="Also free its place, so that the next item can start.")
+@click.option("--force", is_flag=True, help="End it at once, with no clean-up, or no more of one that hangs.")
 @temporal_options
 @timeout_option("5m")
-def abort(operation: str, item: str, reason: str, release: bool, instance: str, timeout: timedelta) -> None:
-    """Cancel an operation, wait for its clean-up, and leave it failed.
+def abort(
+    operation: str, item: str, reason: str, release: bool, force: bool, instance: str, timeout: timedelta
+) -> None:
+    """Cancel an operation, wait for its clean-up, and leave it failed until `retry`.
 
     A failed operation keeps its place under the limit until `retry` or `abort --release`. A stuck one cannot
     clean up, so it is terminated and its place is freed. A retry that is waiting for a place is withdrawn.
@@ -137,26 +183,14 @@ def abort(operation: str, item: str, reason: str, release: bool, instance: str, 
 
     async def converse() -> None:
         remote = RemoteOperation(session.client, instance, operation, item)
-        seen = await _find(remote)
-        abortable = (*UNDER_WAY, "retrying")
-        if seen.listing.state in abortable:
-            await remote.handle.signal(ABORT, one_line(reason, 200), rpc_timeout=RPC_TIMEOUT)
-            session.note_on_failure = (
-                "Temporal has kept the abort signal; `longwatch operations` shows the clean-up"
-            )
-            seen = await _wait(remote, lambda now: now.listing.state not in abortable)
-            session.note_on_failure = ""
-        state = seen.listing.state
-        if state == "stuck":
-            await remote.handle.terminate(reason=STUCK_ABORTED, rpc_timeout=RPC_TIMEOUT)
-            await _tell_key(remote, seen, "terminated", STUCK_ABORTED)
+        seen = await steering.abort(remote, reason, force=force, note=session.note)
+        was_stuck = seen.listing.state == "stuck"
+        if was_stuck:
             say(f"{remote} was stuck, so it was terminated. Its clean-up did not run: check {item} by hand.")
-        elif state in ("done", "cancelled"):
-            raise click.ClickException(f"{remote} has ended already ({state})")
         else:
             say(f"{remote} is failed: {seen.listing.error}")
-        if release or state == "stuck":
-            await _tell_key(remote, seen, "released")
+        if release or was_stuck:
+            await steering.release(remote, seen)
             say("Its place is free. `longwatch retry` runs it again.")
         else:
             say("It keeps its place until `longwatch retry`, or `longwatch abort --release`.")
@@ -166,56 +200,24 @@ def abort(operation: str, item: str, reason: str, release: bool, instance: str, 
 
 @click.command()
 @_operation_arguments
+@click.option(
+    "--once",
+    type=click.Choice(["repeat", "skip"]),
+    help="What to do with the once steps that have begun. A skipped one returns its recorded result.",
+)
 @temporal_options
 @timeout_option("1m")
-def retry(operation: str, item: str, instance: str, timeout: timedelta) -> None:
-    """Run a failed operation again from its first step, once its key has a place for it."""
+def retry(operation: str, item: str, once: OnceChoice | None, instance: str, timeout: timedelta) -> None:
+    """Run a failed operation again from its first step, once its key has a place for it.
+
+    \b
+    longwatch retry Upgrade node-1 --once skip
+    """
     session = Session(timeout)
 
     async def converse() -> None:
         remote = RemoteOperation(session.client, instance, operation, item)
-        seen = await _find(remote)
-        if seen.listing.state not in ("failed", "retrying"):
-            raise click.ClickException(f"{remote} is {seen.listing.state}; only a failed one can be retried")
-        if seen.is_open:
-            await remote.handle.signal(RETRY, rpc_timeout=RPC_TIMEOUT)
-        else:
-            await _tell_key(remote, seen, "terminated", seen.listing.error)
-            await _tell_key(remote, seen, "retry")
-        session.note_on_failure = (
-            "the request stands, and the key serves it once it has a place and is not suspended"
-        )
-        await _wait(remote, lambda now: now.listing.token != seen.listing.token)
+        await steering.retry(remote, once, note=session.note)
         say(f"{remote} is running again")
 
     session.run(converse)
-
-
-async def _find(remote: RemoteOperation) -> Seen:
-    seen = await remote.look()
-    if not seen:
-        raise click.ClickException(
-            f"instance {remote.instance} has no operation {remote}; `longwatch operations` lists them"
-        )
-    if seen.listing.state == "unknown":
-        raise click.ClickException(f"cannot read {remote}; {CODEC_ADVICE}")
-    return seen
-
-
-async def _wait(remote: RemoteOperation, condition: Callable[[Seen], bool]) -> Seen:
-    pauses = Backoff(0.05, 0.5)
-    while not condition(seen := await _find(remote)):
-        await pauses.wait()
-    return seen
-
-
-async def _tell_key(remote: RemoteOperation, seen: Seen, news: News, error: str = "") -> None:
-    try:
-        await remote.tell_key(seen.listing, news, error)
-    except RPCError as failure:
-        if failure.status != RPCStatusCode.NOT_FOUND:
-            raise
-        key = f"{seen.listing.controller} {seen.listing.key}"
-        raise click.ClickException(
-            f"the key of {remote} has no open workflow; run `longwatch reconcile {key}` and try again"
-        ) from None

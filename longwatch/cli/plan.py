@@ -7,16 +7,16 @@ from datetime import timedelta
 
 import click
 
-from longwatch.cli.choosing import find_controller
-from longwatch.cli.naming import Named
-from longwatch.cli.options import cluster_options
-from longwatch.cli.output import indented, output_option, say, say_json, yaml_lines
-from longwatch.cli.passes import fault_line, outcome_line
-from longwatch.cli.session import run_within, timeout_option
-from longwatch.cli.setting_flags import WithSettings, configured
-from longwatch.client.dryrun import DryRun, dry_run
+from longwatch.cli.common.controllers import find_controller
+from longwatch.cli.common.naming import Named
+from longwatch.cli.common.options import cluster_options
+from longwatch.cli.common.output import indented, output_option, say, say_json, yaml_lines
+from longwatch.cli.common.passes import fault_line, outcome_line
+from longwatch.cli.common.session import run_within, timeout_option
+from longwatch.cli.common.setting_flags import WithSettings, configured
 from longwatch.core.declaration import Controller, check_installed
-from longwatch.core.durations import format_duration
+from longwatch.core.text import format_duration
+from longwatch.dry_run.engine import DryRun, dry_run
 from longwatch.process.connections import ClusterChoice, check_cluster, connect_cluster
 from longwatch.process.logs import configure_logging
 

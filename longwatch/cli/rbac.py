@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import click
 
-from longwatch.cli.choosing import controllers_option, find_controller, find_controllers
-from longwatch.cli.options import instance_option, namespaces_option, option
-from longwatch.cli.output import manifest_yaml
-from longwatch.cli.setting_flags import WithSettings, configured, flag_of
+from longwatch.cli.common.controllers import controllers_option, find_controller, find_controllers
+from longwatch.cli.common.options import instance_option, namespaces_option, option, state_namespace_option
+from longwatch.cli.common.output import manifest_yaml
+from longwatch.cli.common.setting_flags import WithSettings, configured, flag_of
 from longwatch.core.declaration import Controller, Right
 from longwatch.core.rbac import (
     binding,
@@ -21,8 +21,6 @@ from longwatch.core.rbac import (
     worker_rights,
 )
 from longwatch.kube import NAMESPACE, Json
-
-_RIGHTS = {"watcher": watcher_rights, "worker": worker_rights}
 
 
 def _by_given_name(names: str) -> dict[str, Controller]:
@@ -41,7 +39,7 @@ def _service_account(value: str) -> tuple[str, str]:
 @controllers_option(_by_given_name)
 @option(
     "--process",
-    type=click.Choice(["run", *_RIGHTS]),
+    type=click.Choice(["run", "watcher", "worker"]),
     default="run",
     help="The command that gets the rights. run needs those of the watcher and the worker.",
 )
@@ -49,6 +47,7 @@ def _service_account(value: str) -> tuple[str, str]:
 @option(
     "--service-account", type=_service_account, metavar="NAMESPACE:NAME", help="Also bind the roles to it."
 )
+@state_namespace_option("the service account's namespace, or else `default`")
 @instance_option
 @click.option(
     "--helm-values",
@@ -60,6 +59,7 @@ def rbac(
     process: str,
     namespaces: tuple[str, ...] | None,
     service_account: tuple[str, str] | None,
+    state_namespace: str | None,
     instance: str,
     helm_values: bool,
 ) -> None:
@@ -84,7 +84,11 @@ def rbac(
         click.echo("# Written by `longwatch rbac --helm-values` from the controllers' declarations.")
         click.echo(manifest_yaml([{"rbac": {"declared": declared}}]), nl=False)
         return
-    rights = [r for half, rights_of in _RIGHTS.items() if process in (half, "run") for r in rights_of(chosen)]
+    state_namespace = state_namespace or (service_account[0] if service_account else "default")
+    rights = [
+        *(watcher_rights(chosen) if process != "worker" else ()),
+        *(worker_rights(chosen, state_namespace) if process != "watcher" else ()),
+    ]
     objects = roles(instance if process == "run" else f"{instance}-{process}", rights, namespaces or ())
     if service_account:
         objects += [binding(role, *service_account) for role in objects]

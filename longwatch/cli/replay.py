@@ -13,10 +13,10 @@ from temporalio.client import WorkflowHistory
 from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.worker import Replayer
 
-from longwatch.cli.choosing import controllers_option
-from longwatch.cli.output import counted, output_option, say, say_json
-from longwatch.cli.plugins import CODEC_ADVICE, chosen_plugins, replayer_options
-from longwatch.cli.session import Session, run_within, temporal_options, timeout_option
+from longwatch.cli.common.controllers import controllers_option
+from longwatch.cli.common.output import counted, output_option, say, say_json
+from longwatch.cli.common.plugins import CODEC_ADVICE, chosen_plugins, replayer_options
+from longwatch.cli.common.session import Session, run_within, temporal_options, timeout_option
 from longwatch.client.replay import Replayed, open_histories, read_history, replay_all
 from longwatch.core.declaration import Controller
 from longwatch.process.logs import configure_logging

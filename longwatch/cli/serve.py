@@ -8,24 +8,26 @@ from typing import Any
 
 import click
 
-from longwatch.cli.choosing import controllers_option
-from longwatch.cli.embedded import EmbeddedTemporal
-from longwatch.cli.options import (
+from longwatch.cli.common.controllers import controllers_option
+from longwatch.cli.common.options import (
     cluster_options,
     combined,
     instance_option,
     logging_options,
     option,
     positive_duration,
+    state_namespace_option,
 )
-from longwatch.cli.plugins import chosen_plugins, temporal_plugin_option
-from longwatch.cli.service import Service, ServiceOptions
-from longwatch.cli.setting_flags import WithSettings, configured
+from longwatch.cli.common.plugins import chosen_plugins, temporal_plugin_option
+from longwatch.cli.common.setting_flags import WithSettings, configured
 from longwatch.core.declaration import Controller, check_installed
 from longwatch.process.connections import ClusterChoice
+from longwatch.process.embedded import EmbeddedTemporal
 from longwatch.process.endpoints import BindAddress, parse_bind_address
 from longwatch.process.logs import configure_logging
 from longwatch.process.shutdown import run_until_signalled
+from longwatch.service import Service, ServiceOptions
+from longwatch.workflows.search_attributes import NAMES
 
 # As with Go's flags, both --flag and --flag=false work.
 _switch = partial(option, type=bool, is_flag=False, flag_value=True, metavar="[BOOL]")
@@ -36,6 +38,7 @@ _service_options = combined(
     instance_option,
     temporal_plugin_option,
     cluster_options,
+    state_namespace_option("the pod's namespace, or that of the kubeconfig's context"),
     option(
         "--resync",
         type=positive_duration,
@@ -52,10 +55,6 @@ _service_options = combined(
     _switch(
         "--longwatch-search-attributes",
         help="Set LongwatchController and LongwatchState on workflows, for the Web UI's filters.",
-    ),
-    _switch(
-        "--longwatch-sweep-at-start",
-        help="Wake every key when the watcher starts, and not only those that may have missed a change.",
     ),
     option(
         "--health-probe-bind-address",
@@ -116,10 +115,10 @@ def _serve(
     kubeconfig: str | None,
     context: str | None,
     namespaces: tuple[str, ...] | None,
+    state_namespace: str | None,
     resync: timedelta,
     max_concurrent_activities: int,
     longwatch_search_attributes: bool | None,
-    longwatch_sweep_at_start: bool | None,
     health_probe_bind_address: BindAddress | None,
     metrics_bind_address: BindAddress | None,
     log_level: str,
@@ -138,19 +137,18 @@ def _serve(
         worker=worker,
         instance=instance,
         cluster=ClusterChoice(kubeconfig, context, namespaces or ()),
+        state_namespace=state_namespace,
         resync=resync,
         max_concurrent_activities=max_concurrent_activities,
         health_probe_address=health_probe_bind_address,
         metrics_address=metrics_bind_address,
         temporal_plugins=chosen_plugins(),
         search_attributes=search_attributes,
-        sweep_at_start=bool(longwatch_sweep_at_start),
-        embedded=EmbeddedTemporal(embedded_temporal, search_attributes) if embedded_temporal else None,
+        embedded=EmbeddedTemporal(embedded_temporal, NAMES if search_attributes else ())
+        if embedded_temporal
+        else None,
     )
     configure_logging(log_level, log_encoding)
-    # Parsed JSON is many objects with no cycles, which the default settings would scan over and over.
-    # These settings are global, so only Longwatch's own commands change them.
     gc.freeze()
-    gc.set_threshold(50_000)
     service = Service(options)
     run_until_signalled(service.run, service.temporal_answers)

@@ -9,13 +9,14 @@ from temporalio.client import WorkflowExecutionDescription, WorkflowQueryFailedE
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError
 
-from longwatch.client.operations import latest_runs
-from longwatch.client.remote import RemoteKey, Undecodable
+from longwatch.client.keys import RemoteKey, Undecodable
+from longwatch.client.operations import latest_runs, stops_in
 from longwatch.client.signals import RPC_TIMEOUT, signal_if_open, start_and_signal
 from longwatch.client.stuck import converter_for, why_stuck
 from longwatch.client.visibility import memo_of
-from longwatch.core.operations import HOLD
-from longwatch.core.wire import CARRIED, RECONCILE, RESUME, SUSPEND, KeyState, Listing, Start, decode
+from longwatch.core.wire import RECONCILE, RESUME, SUSPEND, decode
+from longwatch.core.wire.keys import CARRIED, KeyState, Listing, Start
+from longwatch.core.wire.operations import HOLD
 from longwatch.workflows.inputs import read_start
 
 
@@ -55,26 +56,36 @@ async def restart(
     only after the old run has ended, because Temporal keeps a signal out of the history for as long as a
     workflow task is under way, which in a stuck workflow is nearly always.
     """
-    await start_and_signal(
-        remote.client,
-        remote.instance,
-        remote.controller,
-        workflow,
-        replace(handover.start, state=replace(handover.state, suspended=True)),
-        RECONCILE,
-        reason,
-        if_open=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
-    )
+    state = replace(handover.state, suspended=True, unrecorded=False)
+    await _replace_run(remote, workflow, replace(handover.start, state=state), reason)
     suspended = handover.state.suspended
     async for event in _events(remote, execution):
         signal = event.workflow_execution_signaled_event_attributes.signal_name
         if signal in (SUSPEND, RESUME):
             suspended = signal == SUSPEND
     if suspended:
+        await remote.handle.signal(SUSPEND, reason, rpc_timeout=RPC_TIMEOUT)
         await _hold_operations(remote)
     else:
-        await remote.handle.signal(RESUME, reason, rpc_timeout=RPC_TIMEOUT)
+        await remote.handle.signal(RESUME, {"reason": reason, "restart": True}, rpc_timeout=RPC_TIMEOUT)
     return suspended
+
+
+async def restart_at_once(
+    remote: RemoteKey, execution: WorkflowExecutionDescription, handover: Handover, reason: str
+) -> None:
+    """Restart a key in one request, so that a failure cannot leave it suspended."""
+    _, was_told = stops_in([event async for event in _events(remote, execution)])
+    suspended = handover.state.suspended or was_told
+    state = replace(handover.state, suspended=suspended, unrecorded=suspended)
+    await _replace_run(remote, execution.workflow_type, replace(handover.start, state=state), reason)
+
+
+async def _replace_run(remote: RemoteKey, workflow: Any, start: Start, reason: str) -> None:
+    key = (remote.client, remote.instance, remote.controller)
+    await start_and_signal(
+        *key, workflow, start, RECONCILE, reason, WorkflowIDConflictPolicy.TERMINATE_EXISTING
+    )
 
 
 async def _hold_operations(remote: RemoteKey) -> None:

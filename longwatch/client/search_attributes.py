@@ -1,18 +1,19 @@
-"""Checks that the search attributes are registered. A workflow that sets an unknown one gets stuck."""
+"""Registers and checks the search attributes. A workflow that sets an unknown one gets stuck."""
 
 import shlex
 
 from temporalio.api.enums.v1 import IndexedValueType
-from temporalio.api.operatorservice.v1 import ListSearchAttributesRequest
+from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest, ListSearchAttributesRequest
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
 from longwatch.client.signals import RPC_TIMEOUT
 from longwatch.core.text import explain, one_line
-from longwatch.process.connections import Misconfigured, NotUp
+from longwatch.process.errors import Misconfigured, NotUp
 from longwatch.workflows.search_attributes import NAMES
 
 _REFUSALS = (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNAUTHENTICATED, RPCStatusCode.UNIMPLEMENTED)
+_KEYWORD = IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD
 
 
 async def check_search_attributes(client: Client) -> None:
@@ -25,6 +26,27 @@ async def check_search_attributes(client: Client) -> None:
         raise kind(f"cannot check Temporal's search attributes: {explain(error)}") from None
 
 
+async def register_search_attributes(client: Client) -> None:
+    """Add those that are missing. Raises NotUp until they can be used, and Misconfigured if refused."""
+    operator, namespace = client.operator_service, client.namespace
+    try:
+        listed = await operator.list_search_attributes(
+            ListSearchAttributesRequest(namespace=namespace), timeout=RPC_TIMEOUT
+        )
+        if missing := {name: _KEYWORD for name in NAMES if name not in listed.custom_attributes}:
+            request = AddSearchAttributesRequest(namespace=namespace, search_attributes=missing)
+            await operator.add_search_attributes(request, timeout=RPC_TIMEOUT)
+        await _check_types(client)
+        try:
+            await _check_query(client)
+        except Misconfigured:
+            # The server caches namespaces for a few seconds.
+            raise NotUp("Temporal has not yet loaded the new search attributes") from None
+    except RPCError as error:
+        kind = Misconfigured if error.status in (*_REFUSALS, RPCStatusCode.INVALID_ARGUMENT) else NotUp
+        raise kind(f"cannot register Temporal's search attributes: {explain(error)}") from None
+
+
 async def _check_types(client: Client) -> None:
     request = ListSearchAttributesRequest(namespace=client.namespace)
     try:
@@ -35,7 +57,7 @@ async def _check_types(client: Client) -> None:
             return
         raise
     for name in NAMES:
-        if listed.custom_attributes.get(name) not in (None, IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD):
+        if listed.custom_attributes.get(name) not in (None, _KEYWORD):
             raise Misconfigured(
                 f"the search attribute {name} is not of type Keyword; remove it, and then {_fix(client)}"
             )

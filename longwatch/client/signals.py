@@ -1,10 +1,18 @@
 """Signalling a key's workflow, and starting the workflow if it is not open."""
 
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
-from temporalio.client import Client, WorkflowExecutionDescription, WorkflowHandle
+from temporalio.client import (
+    Client,
+    WorkflowExecution,
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+    WorkflowHandle,
+)
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
@@ -12,11 +20,16 @@ from temporalio.service import RPCError, RPCStatusCode
 from longwatch.core.declaration import Controller
 from longwatch.core.keys import workflow_id
 from longwatch.core.text import code_span
-from longwatch.core.wire import MEMO, RECONCILE, KeyState, Start, Wake, encode
+from longwatch.core.wire import MEMO, RECONCILE, encode
+from longwatch.core.wire.keys import KeyState, Start, Wake
 from longwatch.kube import Kube
-from longwatch.workflows import report
 from longwatch.workflows.inputs import tidy
-from longwatch.workflows.stock import workflow_class
+from longwatch.workflows.key.status import listing_of
+from longwatch.workflows.key.workflow import workflow_class
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_CONCURRENT_REQUESTS = 16
 
 RPC_TIMEOUT = timedelta(seconds=10)
 
@@ -84,7 +97,7 @@ async def _start(
         encode(start),
         id=workflow_id(instance, controller, start.key),
         task_queue=instance,
-        memo={MEMO: encode(report.listing(start.key, start.state or KeyState()))},
+        memo={MEMO: encode(listing_of(start.key, start.state or KeyState()))},
         static_summary=f"{controller} {code_span(start.key[:120])}",
         rpc_timeout=RPC_TIMEOUT,
         **options,
@@ -104,6 +117,11 @@ async def describe_if_any(
         return None
 
 
+def is_open(execution: WorkflowExecution) -> bool:
+    """A workflow that someone has paused in Temporal is open too."""
+    return execution.status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.PAUSED)
+
+
 async def signal_if_open(client: Client, workflow: str, signal: str, *arguments: Any) -> bool:
     """Signal the workflow with this id. Returns False if it is not open."""
     try:
@@ -121,3 +139,16 @@ async def send_wake(
     await signal_with_start(
         client, instance, controller, key, RECONCILE, encode(wake), await kube.cluster_uid()
     )
+
+
+async def at_once(action: Callable[[Item], Awaitable[Result]], items: Sequence[Item]) -> list[Result]:
+    """Run `action` on a few items at a time. An error is raised once all have ended."""
+    slots = asyncio.Semaphore(_CONCURRENT_REQUESTS)
+
+    async def act(item: Item) -> Result:
+        async with slots:
+            return await action(item)
+
+    tasks = [asyncio.create_task(act(item)) for item in items]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]

@@ -57,7 +57,9 @@ async def why_stuck(client: Client, workflow_id: str) -> str | None:
     if execution.status != WorkflowExecutionStatus.RUNNING or not described.HasField("pending_workflow_task"):
         return None
     timeouts = 0
-    async for event in _events_since_the_last_completed_task(client, execution):
+    async for event in newest_events(client, execution):
+        if event.HasField("workflow_task_completed_event_attributes"):
+            break
         if event.HasField("workflow_task_failed_event_attributes"):
             failed = event.workflow_task_failed_event_attributes
             if failed.cause not in _ROUTINE_FAILURES:
@@ -100,9 +102,7 @@ def converter_for(client: Client, workflow_id: str) -> DataConverter:
     return client.data_converter.with_context(context)
 
 
-async def _events_since_the_last_completed_task(
-    client: Client, execution: WorkflowExecution
-) -> AsyncIterator[HistoryEvent]:
+async def newest_events(client: Client, execution: WorkflowExecution) -> AsyncIterator[HistoryEvent]:
     """Newest first, so that the cost does not grow with the length of the history."""
     request = GetWorkflowExecutionHistoryReverseRequest(
         namespace=client.namespace,
@@ -114,8 +114,6 @@ async def _events_since_the_last_completed_task(
             request, retry=True, timeout=RPC_TIMEOUT
         )
         for event in page.history.events:
-            if event.HasField("workflow_task_completed_event_attributes"):
-                return
             yield event
         if not page.next_page_token:
             return

@@ -3,18 +3,23 @@
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from temporalio.client import Client, WorkflowExecution
+from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 
 from longwatch.client.signals import RPC_TIMEOUT
 from longwatch.client.stuck import KEEPS_FAILING, is_reported_stuck
 from longwatch.core.keys import id_prefix, split_id
-from longwatch.core.operations import operation_prefix
-from longwatch.core.wire import MEMO, Listing, decode
+from longwatch.core.wire import MEMO, decode
+from longwatch.core.wire.keys import Listing
+from longwatch.core.wire.operations import operation_prefix
 
 NOT_RUN_YET = "it was started by hand and has not run yet"
+PAUSED = "its workflow is paused in Temporal"
 UNREADABLE = "its memo cannot be decoded"
 
-_OPEN = "ExecutionStatus = 'Running'"
+# This takes in paused workflows without naming their status, which older servers refuse.
+_OPEN = (
+    "ExecutionStatus NOT IN ('Completed', 'Failed', 'Canceled', 'Terminated', 'ContinuedAsNew', 'TimedOut')"
+)
 
 
 async def open_keys(
@@ -79,11 +84,13 @@ async def listing_of(execution: WorkflowExecution) -> Listing:
 async def memo_of(execution: WorkflowExecution) -> Listing:
     """What a key's memo says. If that cannot be read, the state is `unknown` and the error says why."""
     try:
-        return decode(Listing, await execution.memo_value(MEMO))
+        listing = decode(Listing, await execution.memo_value(MEMO))
     except Exception:
         # The user's codec and converter may raise anything.
         why = UNREADABLE if MEMO in execution.raw_info.memo.fields else NOT_RUN_YET
         return Listing(split_id(execution.id)[2], state="unknown", error=why)
+    is_paused = execution.status == WorkflowExecutionStatus.PAUSED
+    return replace(listing, state="suspended", error=PAUSED) if is_paused else listing
 
 
 def quoted(text: str) -> str:

@@ -15,7 +15,7 @@ _Objects = list[Json]
 _WINDOW, _MEMORY_LEVEL = -12, 3
 
 
-class Store:
+class ObjectStore:
     """One watch's objects by namespace and name, as JSON.
 
     Objects of one watch are much alike, so each is deflated with the first as its dictionary.
@@ -31,7 +31,7 @@ class Store:
         return deflated and self._inflate(deflated)
 
     def put(self, namespace: str, name: str, data: bytes | None) -> bytes | None:
-        """Store an object, or forget it if `data` is None. Returns what was there."""
+        """ObjectStore an object, or forget it if `data` is None. Returns what was there."""
         if (old := self.get(namespace, name)) == data:
             return old
         names = self._objects.setdefault(namespace, {})
@@ -80,7 +80,7 @@ class Cache:
     read-only. If a controller has several watches on one kind, the cache holds the objects of the first.
     """
 
-    def __init__(self, stores: Mapping[Kind, Store], settings: Settings) -> None:
+    def __init__(self, stores: Mapping[Kind, ObjectStore], settings: Settings) -> None:
         self._stores, self._settings = stores, settings
 
     def settings(self, model: type[SettingsType]) -> SettingsType:
@@ -103,7 +103,7 @@ class Cache:
         """
         return self._store(kind).index(build, namespace)
 
-    def _store(self, kind: Kind) -> Store:
+    def _store(self, kind: Kind) -> ObjectStore:
         if kind not in self._stores:
             raise LookupError(f"the cache holds no {kind.name}; add a Watch for it")
         return self._stores[kind]

@@ -46,6 +46,11 @@ class Context(ABC):
     def dry_run(self) -> bool:
         """True under `longwatch plan`, where writes are shown and not sent."""
 
+    @property
+    @abstractmethod
+    def cancel_reason(self) -> str | None:
+        """In a step of an operation that was cancelled or aborted, the reason that was given. Else None."""
+
     @abstractmethod
     def settings(self, model: type[SettingsType]) -> SettingsType:
         """The controller's settings, which must be a `model`."""
@@ -57,7 +62,8 @@ class Context(ABC):
         """Cap a plan: the next `limit` items, in the order of their unique `key`.
 
         While items remain, the pass goes round again and gets the ones after these, whether or not these
-        succeeded. `name` tells apart the batches of one pass.
+        succeeded. `name` tells apart the batches of one pass. An operation does not go round again, so there
+        more than `limit` items raise `StepFailed`.
         """
 
     @abstractmethod

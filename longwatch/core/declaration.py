@@ -14,7 +14,7 @@ from longwatch.core.fields import field_tree
 from longwatch.core.keys import InvalidKey, KeyedBy, KeyOutOfScope, check_key, is_in_scope
 from longwatch.core.outcomes import Outcome
 from longwatch.core.settings import Settings
-from longwatch.core.signatures import Step
+from longwatch.core.step_types import Step, steps_named_by
 from longwatch.kube import NAMESPACE, Json, Kind
 
 _VERBS = ("get", "list", "watch", "create", "update", "patch", "delete")
@@ -36,7 +36,7 @@ class Watch:
     wakes its own key (or the controller's sentinel).
 
     Attributes:
-        fields: The paths that matter, such as `spec.replicas` or `metadata.labels[example.com/team]`. A path
+        fields: The paths that matter, such as `spec.replicas` or `metadata.labels[example.com/*]`. A path
             through a list applies to each item, as does `[*]`. Pick items with `[0]`, `[-1]`, `[port=80]` or
             `[type=Ready]`. A change to any other field wakes nothing. Name, namespace, uid and deletion
             timestamp are always kept.
@@ -112,13 +112,14 @@ class Right:
 class Controller:
     """A controller: what wakes it, and the pass that it runs for each key.
 
-    Give the pass as `reconcile`, or as `workflow` with its `steps`.
+    Give the pass as `reconcile` or as `workflow`.
 
     Attributes:
         name: Lower-case letters, digits and hyphens. It is part of every workflow id.
         reconcile: The whole pass as one async function. It starts no write from a read that is 30 s old.
         workflow: A `KeyWorkflow` subclass that orders `steps`.
         steps: The async functions that `workflow` and `operations` run. Histories record their names.
+            By default, those that the classes name and whose first parameter is annotated as a `Context`.
         first_read: The one of `steps` with which every pass begins, if it takes only a Context. A watcher
             beside a worker then runs it for a new key while the workflow starts, outside any activity.
         operations: The `Operation` subclasses that `workflow` starts with `operate`.
@@ -150,6 +151,9 @@ class Controller:
     requires: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if isinstance(self.workflow, type) and not self.steps:
+            classes = [one for one in (self.workflow, *self.operations) if isinstance(one, type)]
+            object.__setattr__(self, "steps", steps_named_by(classes))
         if fault := _first_fault(self):
             raise ValueError(f"controller {self.name!r}: {fault}")
         if self.sentinel is not None:

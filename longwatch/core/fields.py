@@ -10,15 +10,15 @@ import orjson
 
 from longwatch.kube import Json
 
-# A map's key, a list's index, "*", or the (field, value) that picks items out of a list.
+# A map's key, a list's index, "*", "prefix/*", or the (field, value) that picks items out of a list.
 _Segment: TypeAlias = str | tuple[str, str]
 # None keeps the whole value.
 FieldTree: TypeAlias = "dict[_Segment, FieldTree | None]"
 
-# Quotes, slices, unions, comparisons and partial wildcards are not supported, so they must not match.
+# Quotes, slices, unions, comparisons and other wildcards are not supported, so they must not match.
 _SEGMENT = re.compile(
     r"""(?:^|\.)(?P<name>\*|[^.\[\]\s*{}]+)
-    | \[(?P<key>\*|(?![-\d:,]*[:,][-\d:,]*\])[^\[\]=<>?*'"]+)\]
+    | \[(?P<key>(?:[\w.-]+/)?\*|(?![-\d:,]*[:,][-\d:,]*\])[^\[\]=<>?*'"]+)\]
     | \[(?P<field>[\w/-]+)=(?![=\s'"])(?![^\]]*[,&]\s*\w+=)(?P<value>[^\[\]*]*)\]""",
     re.VERBOSE,
 )
@@ -46,8 +46,14 @@ def project(value: Any, tree: "FieldTree | None") -> Any:
         return _project_items(value, tree) or None
     if not isinstance(value, dict):
         return None
-    if "*" in tree:
-        tree = {key: _merge(tree["*"], tree.get(key, {})) for key in value}
+    if wildcards := [each for each in tree if isinstance(each, str) and each[-1] == "*"]:
+        tree = {
+            key: reduce(
+                _merge, (tree[each] for each in wildcards if key.startswith(each[:-1])), tree.get(key, {})
+            )
+            for key in value
+            if key in tree or any(key.startswith(each[:-1]) for each in wildcards)
+        }
     kept: Json = {}
     for key, subtree in tree.items():
         if key in value:

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeAlias
 
+from longwatch.core.calendars import Calendar
+from longwatch.kube import Finalizer
+
 
 @dataclass(frozen=True)
 class Done:
@@ -16,12 +19,25 @@ class Done:
 class Again:
     """Run another pass after a delay, on a durable timer. A change before then runs one sooner."""
 
-    after: timedelta
+    after: timedelta | Calendar
     message: str = ""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.after, timedelta):
+        if not isinstance(self.after, timedelta | Calendar):
             raise TypeError("Again takes a timedelta, such as Again(timedelta(seconds=30))")
+
+    @classmethod
+    def at(cls, cron: str, zone: str = "UTC", message: str = "") -> "Again":
+        """Run another pass at the next tick of a cron expression, such as `0 3 * * Mon-Fri` or `@daily`.
+
+        A change before then runs one sooner. A tick that came during this pass runs one at once.
+        Raises ValueError for a bad expression, one that never comes, or an unknown zone.
+
+        Args:
+            cron: Five fields or a macro, as in a CronJob. With six fields, the first is the second.
+            zone: The name of the time zone whose clocks it follows, such as `Europe/Berlin`.
+        """
+        return cls(Calendar(cron, zone), message)
 
 
 @dataclass(frozen=True)
@@ -44,9 +60,18 @@ class Stalled:
 
 @dataclass(frozen=True)
 class Gone:
-    """Nothing is left for this key, so its workflow completes. The next event starts a new one."""
+    """Nothing is left for this key, so its workflow completes. The next event starts a new one.
+
+    The key's operations are cancelled first. Once they have cleaned up, `finalizer` is removed from the key's
+    object, if that is being deleted.
+    """
 
     message: str = ""
+    finalizer: Finalizer | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.finalizer, Finalizer | None):
+            raise TypeError('Gone takes a Finalizer, such as Finalizer(WEBSITE, "example.com/clean-up")')
 
 
 Outcome: TypeAlias = Done | Again | Failed | Stalled | Gone

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from longwatch.core.declaration import Controller, Right, primary_kind
-from longwatch.kube import EVENT, NAMESPACE, POD, POD_DISRUPTION_BUDGET, Json
+from longwatch.kube import EVENT, LEASE, NAMESPACE, POD, POD_DISRUPTION_BUDGET, SECRET, Json, Kind
 
 _GROUP = "rbac.authorization.k8s.io"
 
@@ -14,9 +14,9 @@ def watcher_rights(controllers: Sequence[Controller]) -> list[Right]:
     return [Right(watch.kind, "list watch") for controller in controllers for watch in controller.watches]
 
 
-def worker_rights(controllers: Sequence[Controller]) -> list[Right]:
+def worker_rights(controllers: Sequence[Controller], state_namespace: str = "default") -> list[Right]:
     """The worker's rights, with each `namespace_setting` replaced by the namespace that it holds."""
-    return [
+    return [Right(LEASE, "get list create patch delete", namespace=state_namespace)] + [
         replace(right, namespace=getattr(one.settings, right.namespace_setting), namespace_setting=None)
         if right.namespace_setting
         else right
@@ -29,13 +29,21 @@ def declared_worker_rights(controller: Controller) -> list[Right]:
     return [*controller.rights, *_rights_of_operations(controller)]
 
 
+def unwatched_kinds(controller: Controller) -> list[Kind]:
+    """To list or watch Secrets shows their data, so a wait polls them unless the author granted both."""
+    granted = {verb for right in controller.rights if right.kind == SECRET for verb in right.verbs.split()}
+    return [] if {"list", "watch"} <= granted else [SECRET]
+
+
 def _rights_of_operations(controller: Controller) -> Iterator[Right]:
     """Operations post Events, and a wait watches whatever its step read."""
     if not controller.operations:
         return
-    yield from (Right(EVENT, "create patch"), Right(primary_kind(controller), "get"))
+    yield Right(EVENT, "create patch")
+    if primary_kind(controller) != SECRET:
+        yield Right(primary_kind(controller), "get")
     for right in controller.rights:
-        if {"get", "list"} & set(right.verbs.split()):
+        if right.kind != SECRET and {"get", "list"} & set(right.verbs.split()):
             yield replace(right, verbs="list watch", subresource=None)
         elif (right.kind, right.subresource) == (POD, "eviction"):
             # A refused eviction waits for its budget to change.

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
-from longwatch.core.durations import parse_duration
+from longwatch.kube import parse_duration
 
 
 class Settings(BaseModel):

@@ -3,6 +3,7 @@
 import re
 import traceback
 from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
 
 from pydantic import ValidationError
 
@@ -43,3 +44,17 @@ def frames_of(error: BaseException) -> str:
 
 def first_and_count(texts: Sequence[str], total: int) -> str:
     return texts[0] if total == 1 else f"{texts[0]} (and {total - 1} more)"
+
+
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def format_duration(duration: timedelta) -> str:
+    rest = round(duration.total_seconds() * 1000)
+    terms = []
+    for unit, size in (("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)):
+        count, rest = divmod(rest, size)
+        if count:
+            terms.append(f"{count}{unit}")
+    return "".join(terms) or "0s"

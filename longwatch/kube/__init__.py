@@ -1,8 +1,9 @@
-"""An async Kubernetes client on plain JSON, with the helpers that controllers need."""
+"""An async Kubernetes client on plain JSON and pydantic models, with the helpers that controllers need."""
 
 from longwatch.kube.backoff import Backoff
 from longwatch.kube.client import Kube
-from longwatch.kube.conditions import find_condition, is_condition_true, set_condition, timestamp
+from longwatch.kube.commands import CommandFailed, CommandResult
+from longwatch.kube.conditions import Condition, find_condition, is_condition_true, set_condition, timestamp
 from longwatch.kube.errors import (
     AlreadyExists,
     ApiError,
@@ -41,6 +42,7 @@ from longwatch.kube.metadata import annotations_of, by_name, is_terminating, key
 from longwatch.kube.ownership import Finalizer, add_finalizer, owner_reference, remove_finalizer
 from longwatch.kube.resources import Metadata, Model, OwnerReference, Resource, parse
 from longwatch.kube.selectors import InvalidSelector, Selector
+from longwatch.kube.units import parse_duration, parse_quantity
 
 __all__ = [
     "CONFIG_MAP",
@@ -60,6 +62,9 @@ __all__ = [
     "ApiError",
     "Backoff",
     "Column",
+    "CommandFailed",
+    "CommandResult",
+    "Condition",
     "ConfigError",
     "Conflict",
     "Finalizer",
@@ -93,6 +98,8 @@ __all__ = [
     "labels_of",
     "owner_reference",
     "parse",
+    "parse_duration",
+    "parse_quantity",
     "remove_finalizer",
     "set_condition",
     "timestamp",

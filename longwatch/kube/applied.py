@@ -10,6 +10,7 @@ from typing import Any
 import orjson
 
 from longwatch.kube.kinds import SECRET, Json, Kind
+from longwatch.kube.units import parse_quantity
 
 # These identify the object or are set by the server, so no manager owns them.
 _UNOWNED = ("name", "namespace", "uid", "resourceVersion", "generation", "creationTimestamp")
@@ -61,10 +62,8 @@ def _same(wanted: Any, current: Any, owned: Json, kind: Kind, parents: tuple[str
 
 def _same_quantity(wanted: Any, current: Any) -> bool:
     """Whether two quantities are equal, such as `1000m` and the `1` that the server stores for it."""
-    from kubernetes.utils import parse_quantity  # Imported late: it adds about 11 MiB to a process.
-
     try:
-        return bool(parse_quantity(str(wanted)) == parse_quantity(current))
+        return parse_quantity(wanted) == parse_quantity(current)
     except ValueError:
         return False
 

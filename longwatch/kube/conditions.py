@@ -1,10 +1,48 @@
-"""Status conditions, as pure functions."""
+"""Status conditions: their model, and pure functions on that or on plain JSON."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from typing import Literal, TypeVar
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from longwatch.kube.kinds import Json
+from longwatch.kube.markers import LIST_KEYS
+from longwatch.kube.resources import Model, as_json
 
 _LONGEST_MESSAGE = 32768
+# These are the patterns of metav1.Condition.
+_TYPE = (
+    r"^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?"
+    r"(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])$"
+)
+_REASON = r"^[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?$"
+
+
+class Condition(Model):
+    """One aspect of an object's state, in the form of Kubernetes' own metav1.Condition."""
+
+    model_config = ConfigDict(json_schema_extra={LIST_KEYS: ["type"]})
+
+    type: str = Field(max_length=316, pattern=_TYPE, description="The aspect, in CamelCase, such as Ready.")
+    status: Literal["True", "False", "Unknown"] = Field(description="Whether the condition holds.")
+    reason: str = Field(min_length=1, max_length=1024, pattern=_REASON, description="Why, in CamelCase.")
+    message: str = Field(default="", max_length=_LONGEST_MESSAGE, description="The details, for a person.")
+    last_transition_time: AwareDatetime = Field(description="When the status last changed.")
+    observed_generation: int | None = Field(
+        default=None, ge=0, description="The metadata.generation that the condition is based on."
+    )
+
+    def __eq__(self, other: object) -> bool:
+        # `set_condition` returns JSON, and callers compare that with what they read to see whether to write.
+        return as_json(self) == other if isinstance(other, dict) else super().__eq__(other)
+
+
+AnyCondition = TypeVar("AnyCondition", bound=Json | Condition)
+
+
+def _plain(condition: Json | Condition) -> Json:
+    return as_json(condition) if isinstance(condition, Condition) else condition
 
 
 def timestamp(now: datetime) -> str:
@@ -14,19 +52,21 @@ def timestamp(now: datetime) -> str:
     return now.astimezone(UTC).replace(tzinfo=None).isoformat(timespec="seconds") + "Z"
 
 
-def find_condition(conditions: list[Json] | None, type: str) -> Json | None:
+def find_condition(conditions: Sequence[AnyCondition] | None, type: str) -> AnyCondition | None:
     """The condition of that type, if there is one."""
-    return next((condition for condition in conditions or () if condition.get("type") == type), None)
+    return next((condition for condition in conditions or () if _plain(condition).get("type") == type), None)
 
 
-def is_condition_true(obj: Json, type: str) -> bool:
+def is_condition_true(obj: Json | BaseModel, type: str) -> bool:
     """Whether the object's status has that condition as True. Absent and Unknown are not."""
+    if isinstance(obj, BaseModel):
+        obj = obj.model_dump(include={"status"})
     condition = find_condition((obj.get("status") or {}).get("conditions"), type)
     return bool(condition and condition.get("status") == "True")
 
 
 def set_condition(
-    conditions: list[Json] | None,
+    conditions: Sequence[Json | Condition] | None,
     type: str,
     status: bool | str,
     reason: str,
@@ -39,11 +79,14 @@ def set_condition(
 
     `lastTransitionTime` moves only when the status changes. The result equals the input when nothing changed,
     so comparing the two tells whether a write is needed. The message is cut to the API's 32,768 bytes.
+
+    The result is plain JSON, ready for a patch, even for a list of models. A `Condition` equals its JSON.
     """
     status = str(status)
     if status not in ("True", "False", "Unknown"):
         raise ValueError(f"a condition's status is True, False or 'Unknown', not {status!r}")
-    old = find_condition(conditions, type)
+    known = [_plain(condition) for condition in conditions or ()]
+    old = find_condition(known, type)
     new = {**(old or {}), "type": type, "status": status}
     for field, value in (("reason", reason), ("message", cut(message, _LONGEST_MESSAGE))):
         # Built-in kinds drop an empty string, and adding it back would look like a change for ever.
@@ -54,8 +97,8 @@ def set_condition(
     if observed_generation is not None:
         new["observedGeneration"] = observed_generation
     if old is None:
-        return [*(conditions or ()), new]
-    return [new if condition is old else condition for condition in conditions or ()]
+        return [*known, new]
+    return [new if condition is old else condition for condition in known]
 
 
 def cut(text: str, limit: int) -> str:

@@ -2,14 +2,18 @@
 
 import re
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from longwatch.kube import reading
 from longwatch.kube.errors import ApiError, Conflict, Forbidden, NotFound
 from longwatch.kube.kinds import POD, POD_DISRUPTION_BUDGET, Json
 from longwatch.kube.metadata import labels_of
-from longwatch.kube.reader import Read, Reader
+from longwatch.kube.reading import Read
 from longwatch.kube.selectors import Selector
 from longwatch.kube.targets import Target
+
+if TYPE_CHECKING:
+    from longwatch.kube.client import Kube
 
 # The server names the budget only in the text of the cause.
 _BUDGET_NAME = re.compile(r"The disruption budget (\S+) ")
@@ -31,7 +35,7 @@ def is_temporary(error: ApiError) -> bool:
     )
 
 
-async def explain(kube: Reader, error: ApiError, name: str, namespace: str, uid: str | None) -> str | None:
+async def explain(kube: "Kube", error: ApiError, name: str, namespace: str, uid: str | None) -> str | None:
     """Why the eviction must wait, or None if the pod has gone after all.
 
     What stands in the way is reported as a read, so that a step that waits runs again when it changes.

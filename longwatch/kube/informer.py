@@ -95,15 +95,17 @@ def follow(
     metadata_only: bool = False,
     silence: float = 90.0,
     since: str | None = None,
+    only_changes: bool = False,
 ) -> AsyncGenerator[Event]:
     """Yield a list of the selected objects, then each change, and a new list if changes may have been missed.
 
     It never ends, and reports errors as events. A connection that is silent for `silence` seconds is
     replaced. A client that is limited to some namespaces must name one for a namespaced kind. A caller
-    that has read the objects passes that resourceVersion as `since`, and gets no first list.
+    that has read the objects passes that resourceVersion as `since`, and gets no first list. With
+    `only_changes`, a list is only a ListDone, which marks the moment from which changes are reported.
     """
     query = reading.selection(labels, fields)
-    return _Informer(kube, kind, namespace, query, metadata_only, silence, since).run()
+    return _Informer(kube, kind, namespace, query, metadata_only, silence, since, only_changes).run()
 
 
 @dataclass
@@ -115,6 +117,7 @@ class _Informer:
     metadata_only: bool
     silence: float
     version: str | None = None
+    only_changes: bool = False
     backoff: Backoff = field(default_factory=lambda: Backoff(FIRST_DELAY, LONGEST_DELAY))
     failures: int = 0
     # Whether the last watch ended in a way that a restore of etcd could have caused.
@@ -156,6 +159,10 @@ class _Informer:
         return target
 
     async def _list(self) -> AsyncGenerator[Event]:
+        if self.only_changes:
+            self.version, self.failures, self.cut_off = await self._current_version(), 0, False
+            yield ListDone()
+            return
         target, version = self._target("list"), None
         listing = reading.pages(
             self.kube._transport, target, self.query, metadata_only=self.metadata_only, timeout=self.silence
@@ -163,9 +170,7 @@ class _Informer:
         async with aclosing(listing):
             async for page in listing:
                 if not page.resource_version:
-                    raise Unreadable(
-                        f"cannot {target}: the list has no resourceVersion, so it cannot be watched"
-                    )
+                    raise _unwatchable(target)
                 if version is None:
                     yield ListStarted()
                 version = page.resource_version
@@ -222,20 +227,25 @@ class _Informer:
 
     async def _check_server_is_not_behind(self, version: str) -> None:
         """After a restore of etcd, a watch from a newer resourceVersion gets no error and no events."""
-        target, accept = self._target("list"), reading.accept(True, "PartialObjectMetadataList")
         try:
-            content = await self.kube._transport.request(target, self.query | {"limit": "1"}, accept=accept)
+            current = await self._current_version()
         except Forbidden:
             # Without the right to list, the watch is all that there is.
             return
-        metadata = reading.decode(target, content).get("metadata")
-        current = str(metadata.get("resourceVersion")) if isinstance(metadata, dict) else ""
         # An aggregated API server may use resourceVersions that are not numbers.
         if current.isdecimal() and version.isdecimal() and int(current) < int(version):
             raise Expired(
                 f"cannot {self._target('watch')} from resourceVersion {version}: "
                 f"the server is back at {current}, as after a restore of etcd"
             )
+
+    async def _current_version(self) -> str:
+        target, accept = self._target("list"), reading.accept(True, "PartialObjectMetadataList")
+        content = await self.kube._transport.request(target, self.query | {"limit": "1"}, accept=accept)
+        metadata = reading.decode(target, content).get("metadata")
+        if not isinstance(metadata, dict) or not metadata.get("resourceVersion"):
+            raise _unwatchable(target)
+        return str(metadata["resourceVersion"])
 
     def _event(self, target: Target, line: bytes) -> Event:
         event = reading.decode(target, line)
@@ -268,6 +278,10 @@ def _complete_lines(target: Target, pending: bytearray, chunk: bytes) -> list[by
     if len(pending) > _LONGEST_LINE:
         raise Unreadable(f"cannot {target}: an event is longer than {_LONGEST_LINE >> 20} MiB")
     return [line for line in lines if line and not line.isspace()]
+
+
+def _unwatchable(target: Target) -> Unreadable:
+    return Unreadable(f"cannot {target}: the list has no resourceVersion, so it cannot be watched")
 
 
 def _version_is_lost(error: KubeError) -> bool:

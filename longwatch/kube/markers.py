@@ -9,6 +9,8 @@ from longwatch.kube.kinds import Json
 
 # Where the markers put themselves in pydantic's JSON Schema, and on a decorated class.
 RULES, COLUMNS, CLASS_RULES = "x-kubernetes-validations", "x-longwatch-columns", "__longwatch_rules__"
+# On a model's schema, the fields that identify it in a list.
+LIST_KEYS = "x-longwatch-list-keys"
 
 Class = TypeVar("Class", bound=type)
 

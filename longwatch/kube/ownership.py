@@ -43,11 +43,23 @@ class Finalizer:
 
     @overload
     async def get(
-        self, kube: Kube, name: str, namespace: str | None = None, *, clean_up: _CleanUp, model: None = None
+        self,
+        kube: Kube,
+        name: str,
+        namespace: str | None = None,
+        *,
+        clean_up: _CleanUp | None = None,
+        model: None = None,
     ) -> Json | None: ...
     @overload
     async def get(
-        self, kube: Kube, name: str, namespace: str | None = None, *, clean_up: _CleanUp, model: type[M]
+        self,
+        kube: Kube,
+        name: str,
+        namespace: str | None = None,
+        *,
+        clean_up: _CleanUp | None = None,
+        model: type[M],
     ) -> M | None: ...
     async def get(
         self,
@@ -55,7 +67,7 @@ class Finalizer:
         name: str,
         namespace: str | None = None,
         *,
-        clean_up: _CleanUp,
+        clean_up: _CleanUp | None = None,
         model: type[M] | None = None,
     ) -> Json | M | None:
         """Get the object and make sure that it has the finalizer. None if it is gone or being deleted.
@@ -63,11 +75,13 @@ class Finalizer:
         For an object that is being deleted, it awaits `clean_up(obj)` and then removes the finalizer. If
         `clean_up` raises, the finalizer stays, so it must be safe to run again. It is given plain JSON, so
         that an object that does not fit `model` can still be deleted. Needs `get` and `patch`.
+
+        Without `clean_up` the finalizer stays, and the pass removes it by returning `Gone(finalizer=...)`.
         """
         attempts = 0
         while obj := await kube.get(self.kind, name, namespace):
             if is_terminating(obj):
-                if self.is_on(obj):
+                if clean_up and self.is_on(obj):
                     await clean_up(obj)
                     await remove_finalizer(kube, self.kind, obj, self.name)
                 break

@@ -1,10 +1,12 @@
 """Reads collections page by page, for both the client and the informer."""
 
 import asyncio
+import math
 import re
-from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import time
+from collections.abc import AsyncGenerator, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
 
 import orjson
 
@@ -155,3 +157,33 @@ def _page(target: Target, content: bytes) -> tuple[Page, str | None]:
     except (KeyError, TypeError, AttributeError):
         # Treating it as an empty list would make every object look deleted.
         raise Unreadable(f"cannot {target}: the answer is not a list of objects") from None
+
+
+@dataclass(frozen=True)
+class Read:
+    """The objects that one request asked about, described so that a watch can follow them."""
+
+    kind: Kind
+    namespace: str | None
+    labels: str | None = None
+    fields: str | None = None
+    # The resourceVersion of the answer, if it had one. A watch from there misses no later change.
+    version: str | None = field(default=None, compare=False)
+    cached: bool = False
+    # When the request began, by the monotonic clock.
+    asked_at: float = field(default=-math.inf, compare=False)
+    # The objects that a label selector found. They can leave the selection without being deleted.
+    keys: Collection[str] = field(default=(), compare=False)
+
+    @classmethod
+    def of_object(cls, kind: Kind, name: str, namespace: str | None) -> "Read":
+        fields = selection(None, {"metadata.name": name})["fieldSelector"]
+        return cls(kind, namespace, fields=fields, asked_at=time.monotonic())
+
+
+class ListMemory(Protocol):
+    """Answers cached lists in place of the server."""
+
+    def recall(self, read: Read) -> Page | None: ...
+
+    def keep(self, read: Read, objects: list[Json]) -> None: ...

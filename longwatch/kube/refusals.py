@@ -83,7 +83,7 @@ def _error(
             f"cannot {target}: the server refused the credentials (HTTP 401); log in again or renew the token"
         )
     elif error is errors.Forbidden and re.search(r"cannot \w+ resource", message):
-        verb = "patch" if target.verb == "apply" else target.verb
+        verb = {"apply": "patch", "exec": "get and create"}.get(target.verb, target.verb)
         text += f"; grant {verb} on {target.resource} in a Role or ClusterRole"
     refused = error(text, code, reason, message)
     if isinstance(refused, errors.KindMissing) and target.subresource is None:

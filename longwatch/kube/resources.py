@@ -69,8 +69,10 @@ class Resource(Model):
 
 def parse(model: type[M], obj: Json) -> M:
     """Read `obj` as `model`. Raises Unreadable, which names the object and the field but not the value."""
+    # The library's models refuse a field that they do not know, and a newer server has such fields.
+    is_the_librarys = any(base.__module__.startswith("kubernetes.") for base in model.__mro__)
     try:
-        return model.model_validate(obj)
+        return model.model_validate(obj, extra="ignore" if is_the_librarys else None)
     except pydantic.ValidationError as error:
         faults = error.errors(include_input=False, include_url=False)
     # Raised out here so that the ValidationError, which holds the input, is not attached as context.
@@ -78,6 +80,35 @@ def parse(model: type[M], obj: Json) -> M:
         f"{'.'.join(map(str, fault['loc'])) or 'the object'}: {fault['msg']}" for fault in faults[:3]
     )
     raise Unreadable(f"cannot read {_identify(obj) or model.__name__}: {'; '.join(described)}")
+
+
+def as_json(body: Json | pydantic.BaseModel) -> Json:
+    """A model as the body of a write. Fields that are None are left out, as is empty metadata."""
+    if not isinstance(body, pydantic.BaseModel):
+        return body
+    _refuse_hidden_values(body.model_dump())
+    plain = _without_empty_metadata(body.model_dump(mode="json", by_alias=True, exclude_none=True))
+    return {name: value for name, value in plain.items() if value or name not in ("apiVersion", "kind")}
+
+
+def _refuse_hidden_values(value: Any) -> None:
+    if isinstance(value, pydantic.SecretStr | pydantic.SecretBytes | pydantic.Secret):
+        raise TypeError(
+            "a model's secret field would be written as asterisks; pass its get_secret_value() in JSON"
+        )
+    if isinstance(value, dict | list | tuple | set):
+        for part in value.values() if isinstance(value, dict) else value:
+            _refuse_hidden_values(part)
+
+
+def _without_empty_metadata(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_empty_metadata, value))
+    if not isinstance(value, dict):
+        return value
+    if isinstance(value.get("metadata"), dict):
+        value = value | {"metadata": {name: part for name, part in value["metadata"].items() if part}}
+    return {name: _without_empty_metadata(part) for name, part in value.items()}
 
 
 def _identify(obj: object) -> str:

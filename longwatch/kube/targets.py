@@ -49,7 +49,7 @@ class Target:
             if self.name
             else self.namespace and f"in {self.namespace}"
         )
-        return _joined(" ", self.verb, self.resource, where)
+        return _joined(" ", self.verb, "in pod" if self.verb == "exec" else self.resource, where)
 
 
 class VersionTarget(Target):
@@ -60,6 +60,17 @@ class VersionTarget(Target):
 
     def path(self) -> str:
         return "/version"
+
+
+class DiscoveryTarget(Target):
+    """The request for a group's versions, or with a version for its resources."""
+
+    def __init__(self, group: str, version: str = "") -> None:
+        super().__init__("get", Kind(f"{group}/{version}".lstrip("/"), "APIGroup", "apis", namespaced=False))
+
+    def path(self) -> str:
+        kind = self.kind
+        return _root(kind.api_version) if kind.version else "/apis/" + _segment(kind.group, "API group")
 
 
 def _joined(separator: str, *parts: str | None) -> str:

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata
+from typing import Any
 from urllib.parse import quote, urlencode
 
 import aiohttp
@@ -17,11 +18,17 @@ from yarl import URL
 from longwatch.kube import request_log
 from longwatch.kube.auth.credentials import Credential, Credentials
 from longwatch.kube.auth.endpoint import Endpoint, impersonation
-from longwatch.kube.auth.kubeconfig import Context
+from longwatch.kube.auth.kubeconfig import KubeContext
+from longwatch.kube.auth.sessions import (
+    CONNECTION_ERRORS,
+    UpgradeRefused,
+    connection_error,
+    new_session,
+    was_dropped,
+)
 from longwatch.kube.backoff import Backoff
 from longwatch.kube.errors import Unreachable
 from longwatch.kube.refusals import refusal
-from longwatch.kube.sessions import CONNECTION_ERRORS, connection_error, new_session, was_dropped
 from longwatch.kube.shared_reads import SharedReads
 from longwatch.kube.slots import Caller, Slots
 from longwatch.kube.targets import Target
@@ -53,9 +60,9 @@ class _Call:
 
 
 class Transport:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: KubeContext) -> None:
         self._endpoint = endpoint = Endpoint(context)
-        self.server = endpoint.server
+        self.server, self.namespace = endpoint.server, context.namespace
         self._credentials = Credentials(context, endpoint)
         self._headers = [
             ("User-Agent", _user_agent()),
@@ -148,7 +155,52 @@ class Transport:
                     answer.close()
             await self._recover(call, credential, answer, chunk)
 
-    def _url(self, target: Target, query: dict[str, str] | None) -> URL:
+    async def websocket(
+        self,
+        target: Target,
+        query: list[tuple[str, str]],
+        *,
+        protocol: str,
+        timeout: float,
+        before: Callable[[], None] | None,
+    ) -> AsyncGenerator[bytes]:
+        """Yield an empty message once the server has accepted the request, and then those that it sends.
+
+        It takes no slot, and is sent again only if the server said that it did nothing.
+        """
+        # The call's own URL is logged, and the query may hold a password.
+        call = _Call(target, self._url(target, None), "*/*", timeout)
+        deadline = asyncio.get_running_loop().time() + timeout
+        while True:
+            credential, socket = await self._credentials.get(), None
+            if before:
+                before()
+            try:
+                async with asyncio.timeout_at(deadline):
+                    socket = await self._single_use.ws_connect(
+                        self._url(target, query), protocols=[protocol], **self._options(call, credential)
+                    )
+                request_log.record(target, call.url, 101, time.monotonic() - call.sent_at)
+                data = b""
+                while isinstance(data, bytes):
+                    yield data
+                    async with asyncio.timeout_at(deadline):
+                        data = (await socket.receive()).data
+                return
+            except UpgradeRefused as refused:
+                self._record(call, refused.answer)
+                await self._recover(call, credential, refused.answer, refused.content)
+            except CONNECTION_ERRORS as error:
+                if socket is None:
+                    self._record(call, None)
+                raise connection_error(self._endpoint, target, error, timeout) from None
+            finally:
+                if socket is not None:
+                    # A command that goes on printing would keep the close from ever timing out.
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(socket.close(), 1)
+
+    def _url(self, target: Target, query: dict[str, str] | list[tuple[str, str]] | None) -> URL:
         search = "?" + urlencode(query, quote_via=quote, errors="replace") if query else ""
         return URL(self.server + target.path() + search, encoded=True)
 
@@ -165,24 +217,25 @@ class Transport:
     async def _send(
         self, session: aiohttp.ClientSession, call: _Call, credential: Credential
     ) -> aiohttp.ClientResponse:
+        method = _METHODS.get(call.target.verb, "GET")
+        options = self._options(call, credential)
+        return await session.request(method, call.url, data=call.body, allow_redirects=False, **options)
+
+    def _options(self, call: _Call, credential: Credential) -> dict[str, Any]:
         call.sent_at = time.monotonic()
-        if session.closed:
+        if self._pooled.closed:
             raise Unreachable(f"cannot {call.target}: the client is closed")
         headers = [*self._headers, ("Accept", call.accept)]
         if credential.authorization:
             headers.append(("Authorization", credential.authorization))
         if call.body is not None:
             headers.append(("Content-Type", call.content_type))
-        return await session.request(
-            _METHODS.get(call.target.verb, "GET"),
-            call.url,
-            data=call.body,
-            headers=headers,
-            ssl=self._endpoint.tls(credential.certificate),
-            server_hostname=self._endpoint.server_name,
-            proxy=self._endpoint.http_proxy,
-            allow_redirects=False,
-        )
+        return {
+            "headers": headers,
+            "ssl": self._endpoint.tls(credential.certificate),
+            "server_hostname": self._endpoint.server_name,
+            "proxy": self._endpoint.http_proxy,
+        }
 
     async def _recover(
         self, call: _Call, used: Credential, answer: aiohttp.ClientResponse, content: bytes
@@ -209,7 +262,7 @@ class Transport:
 
 
 def _retry_after(call: _Call, answer: aiohttp.ClientResponse) -> float | None:
-    reading = call.target.verb not in _METHODS
+    reading = call.target.verb not in (*_METHODS, "exec")
     header = answer.headers.get("Retry-After")
     if header is None:
         # For a write, such a 429 is a refusal, as when an admission webhook delays an eviction.

@@ -1,7 +1,7 @@
 """Describes a write for the engine, and builds the preconditions that a write carries."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +59,7 @@ class Interceptor:
     before: Callable[[Write], None]
     after: Callable[[Write], None]
     send: bool = True
+    prepare: Callable[[], Awaitable[None]] | None = None
 
 
 def preconditions(uid: str | None, resource_version: str | None) -> Json:

@@ -10,9 +10,9 @@ from urllib.parse import quote
 import yaml
 
 from longwatch.kube import Json
-from longwatch.local.binaries import user_cache
-from longwatch.local.endpoint import Endpoint, wait_until
+from longwatch.local.endpoint import Loopback, wait_until
 from longwatch.local.ports import HOST, Ports
+from longwatch.process.binaries import user_cache
 
 _USERS_OWN = ("AWS_", "BOTO_", "ETCD_", "HELM_", "KUBE", "LONGWATCH_", "MOTO_", "TEMPORAL_")
 _RBAC = "rbac.authorization.k8s.io"
@@ -57,7 +57,7 @@ def write_private(path: Path, text: str) -> None:
     path.write_text(text)
 
 
-def write_kubeconfig(path: Path, api: Endpoint, token: str) -> Path:
+def write_kubeconfig(path: Path, api: Loopback, token: str) -> Path:
     name = "longwatch-local"
     cluster = {"server": f"https://{HOST}:{api.port}", "certificate-authority": str(api.ca_file)}
     config = {
@@ -72,7 +72,7 @@ def write_kubeconfig(path: Path, api: Endpoint, token: str) -> Path:
     return path
 
 
-def grant(api: Endpoint, rules: list[Json], namespaced: Mapping[str, list[Json]], directory: Path) -> Path:
+def grant(api: Loopback, rules: list[Json], namespaced: Mapping[str, list[Json]], directory: Path) -> Path:
     """Make a service account with these rules, and return its kubeconfig once the API server applies them."""
     name = f"longwatch-local-{secrets.token_hex(4)}"
     accounts = "/api/v1/namespaces/kube-system/serviceaccounts"
@@ -83,7 +83,7 @@ def grant(api: Endpoint, rules: list[Json], namespaced: Mapping[str, list[Json]]
     return write_kubeconfig(directory / f"{name}.kubeconfig", api, issued["status"]["token"])
 
 
-def _bind(api: Endpoint, account: str, namespace: str, rules: list[Json]) -> None:
+def _bind(api: Loopback, account: str, namespace: str, rules: list[Json]) -> None:
     named, kind = {"metadata": {"name": account}}, "Role" if namespace else "ClusterRole"
     scope = f"/apis/{_RBAC}/v1" + (f"/namespaces/{quote(namespace, safe='')}" if namespace else "")
     api.call("POST", f"{scope}/{kind.lower()}s", {**named, "rules": rules})

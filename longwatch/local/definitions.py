@@ -6,7 +6,8 @@ from urllib.parse import quote
 import yaml
 
 from longwatch.kube import Json
-from longwatch.local.endpoint import Endpoint, wait_until
+from longwatch.kube.yaml_loader import Loader
+from longwatch.local.endpoint import Loopback, wait_until
 from longwatch.local.errors import StackError
 
 OWN_CRDS = Path(__file__).with_name("crds")
@@ -20,7 +21,7 @@ def read_crds(folder: Path) -> list[Json]:
     crds = []
     for file in sorted(path for path in folder.iterdir() if path.suffix in (".yaml", ".yml", ".json")):
         try:
-            documents = list(yaml.load_all(file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+            documents = list(yaml.load_all(file.read_bytes(), Loader))
         except (OSError, yaml.YAMLError) as error:
             raise StackError(f"Could not read {file}: {error}") from None
         for document in documents:
@@ -32,7 +33,7 @@ def read_crds(folder: Path) -> list[Json]:
     return crds
 
 
-def install_crds(api: Endpoint, crds: list[Json]) -> None:
+def install_crds(api: Loopback, crds: list[Json]) -> None:
     """Apply the CRDs, and wait until discovery lists them, since the garbage collector reads it."""
     for crd in crds:
         name = quote(crd["metadata"]["name"], safe="")

@@ -18,7 +18,7 @@ TIMEOUT = 120  # Seconds. Even on a busy machine, a wait this long means that so
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class Loopback:
     port: int
     ca_file: Path | None = None
     token: str | None = field(default=None, repr=False)

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from longwatch.kube import Json
-from longwatch.local.endpoint import Endpoint
-from longwatch.local.errors import require_extra
+from longwatch.local.endpoint import Loopback
 from longwatch.local.kubelet import node
 from longwatch.local.stack import Stack
+from longwatch.process.errors import require_extra
 
 NODES = ("node-1", "node-2", "node-3")
 CLOUD_MAP_NAMESPACE = "longwatch.local"
@@ -49,7 +49,7 @@ def playground(crds: Path | None = None, *, aws: bool) -> Iterator[Stack]:
 
 def call_cloud_map(stack: Stack, operation: str, request: Json) -> Json:
     """Call moto without the AWS SDK, which would read the user's profile."""
-    return Endpoint(int(stack.aws_endpoint.rpartition(":")[2])).call(
+    return Loopback(int(stack.aws_endpoint.rpartition(":")[2])).call(
         "POST",
         "/",
         request,

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from longwatch.local.endpoint import Endpoint, wait_until
+from longwatch.local.endpoint import Loopback, wait_until
 from longwatch.local.errors import StackError
 from longwatch.local.ports import HOST, Ports
-from longwatch.local.processes import Child
+from longwatch.process.children import Child
 
 CONTROLLERS = "deployment,replicaset,job,ttl-after-finished,disruption,garbagecollector,namespace"
 KUBELET_READY = "watching nodes and pods"
@@ -74,7 +74,7 @@ class Server:
 
 
 def define_servers(
-    binaries: dict[str, Path], directory: Path, ports: Ports, api: Endpoint, env: dict[str, str]
+    binaries: dict[str, Path], directory: Path, ports: Ports, api: Loopback, env: dict[str, str]
 ) -> dict[str, Server]:
     """Every server of a stack, by name. None is started."""
     servers: dict[str, Server] = {}
@@ -84,7 +84,7 @@ def define_servers(
         servers[name] = Server(name, [*program, *arguments], ready, directory, dict(env))
 
     def answers(port: str, path: str, ca_file: Path | None = None) -> Callable[[], bool]:
-        endpoint = Endpoint(ports[port], ca_file)
+        endpoint = Loopback(ports[port], ca_file)
         return lambda: endpoint.serves(path)
 
     define(

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Self
 
 from longwatch.kube import Json
-from longwatch.local import access, processes
-from longwatch.local.binaries import find_binaries, find_binary
+from longwatch.local import access
 from longwatch.local.definitions import OWN_CRDS, install_crds, read_crds
-from longwatch.local.endpoint import Endpoint
-from longwatch.local.errors import StackError, require_extra
+from longwatch.local.endpoint import Loopback
+from longwatch.local.errors import StackError
 from longwatch.local.ports import HOST, Ports
 from longwatch.local.servers import Server, define_servers
+from longwatch.process import children
+from longwatch.process.binaries import find_binaries, find_binary
+from longwatch.process.errors import require_extra
 
 _PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl", "temporal")
 
@@ -126,7 +128,7 @@ class Stack:
 
     def compact(self) -> None:
         """Discard etcd's history, so that a list continued from before now is answered with 410."""
-        etcd = Endpoint(self._ports["etcd"])
+        etcd = Loopback(self._ports["etcd"])
         # After this write, every revision that a client has seen is old. The key is "local" in base64.
         revision = etcd.call("POST", "/v3/kv/put", {"key": "bG9jYWw="})["header"]["revision"]
         etcd.call("POST", "/v3/kv/compaction", {"revision": revision, "physical": True})
@@ -140,7 +142,7 @@ class Stack:
         self.ui_url = self._ports.url("ui")
         self.token = secrets.token_hex(24)
         self.ca_file = self.directory / "certificates" / "apiserver.crt"
-        self._api = Endpoint(self._ports["kube-apiserver"], self.ca_file, self.token)
+        self._api = Loopback(self._ports["kube-apiserver"], self.ca_file, self.token)
         access.write_private(self.directory / "tokens.csv", f"{self.token},admin,admin,system:masters\n")
         self.kubeconfig = access.write_kubeconfig(self.directory / "kubeconfig", self._api, self.token)
         self._servers = define_servers(self._binaries, self.directory, self._ports, self._api, self.env())
@@ -149,7 +151,7 @@ class Stack:
             self._cleanup.callback(server.stop, kill=True)
 
     def _claim_directory(self) -> Path:
-        chosen = self._kept_directory or self._cleanup.enter_context(processes.temporary_directory())
+        chosen = self._kept_directory or self._cleanup.enter_context(children.temporary_directory())
         directory = Path(chosen).absolute()
         try:
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -181,7 +183,7 @@ class Stack:
     def _run(
         self, program: str, args: tuple[str | Path, ...], input: str | None, check: bool, timeout: float
     ) -> subprocess.CompletedProcess[str]:
-        result = processes.run([self.binary(program), *args], env=self.env(), input=input, timeout=timeout)
+        result = children.run([self.binary(program), *args], env=self.env(), input=input, timeout=timeout)
         if check and result.returncode:
             error = subprocess.CalledProcessError(
                 result.returncode, result.args, result.stdout, result.stderr

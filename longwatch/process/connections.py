@@ -18,6 +18,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from longwatch.core.text import one_line
 from longwatch.kube import ApiError, Kube, KubeError, Unreachable
 from longwatch.kube.backoff import Backoff
+from longwatch.process.errors import Misconfigured, NotUp
 
 T = TypeVar("T")
 
@@ -27,14 +28,6 @@ _TLS_FAULTS = ("certificate", "invalidcontenttype", "invalid tls", "privatekey",
 _HANG_UPS = ("unexpectedeof", "brokenpipe", "connectionreset", "connection reset", "connection closed")
 
 log = structlog.get_logger()
-
-
-class Misconfigured(Exception):
-    """Waiting will not help. The message is one line with the cause and the fix."""
-
-
-class NotUp(Exception):
-    """A server is not answering, and may do so later."""
 
 
 @dataclass(frozen=True)

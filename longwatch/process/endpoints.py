@@ -15,7 +15,7 @@ from aiohttp import web
 from temporalio.runtime import LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig
 
 from longwatch.core.text import explain, one_line
-from longwatch.process.connections import Misconfigured
+from longwatch.process.errors import Misconfigured
 
 _LOOPBACK = "127.0.0.1"
 _EXPORTER_ATTEMPTS = 5

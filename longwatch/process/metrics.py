@@ -4,7 +4,7 @@ from typing import get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from longwatch.core.wire import OutcomeName
+from longwatch.core.wire.keys import OutcomeName
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 # The label is "scope", because Prometheus sets "namespace" to that of the pod that it scrapes.
@@ -19,6 +19,9 @@ WATCH_AGE = Gauge("longwatch_watch_age_seconds", "Time since a watch last heard 
 LOSSES = Counter("longwatch_workflow_losses", "Times that workflows were found lost", ["cause"])
 CRDS_MISSING = Gauge("longwatch_crds_missing", "Required kinds that are not installed", ["controller"])
 STUCK = Gauge("longwatch_workflows_stuck", "Workflows whose tasks keep failing", ["task_queue"])
+BLOCKED = Gauge(
+    "longwatch_worker_blocked", "1 while the instance's record stops work", ["task_queue", "cause"]
+)
 PASSES = Counter("longwatch_passes", "Finished passes", ["controller", "outcome"])
 PASS_SECONDS = Histogram("longwatch_pass_seconds", "Duration of a pass", ["controller"], buckets=_SECONDS)
 PASS_DELAY = Histogram(

@@ -1,7 +1,7 @@
 """Supervises background tasks, so that a process never looks healthy after one of them has died."""
 
 import asyncio
-from collections.abc import Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 import structlog
@@ -15,17 +15,37 @@ class TaskEnded(RuntimeError):
     """A task that should have run for as long as the process has ended."""
 
 
-async def supervise(work: Mapping[str, Coroutine[Any, Any, object]]) -> None:
-    """Run each named coroutine until cancelled. If one ends, cancel the others and raise TaskEnded.
+async def supervise(
+    background: Mapping[str, Coroutine[Any, Any, object]],
+    foreground: Sequence[Awaitable[None]] = (),
+    stop: Callable[[], Awaitable[None]] | None = None,
+) -> None:
+    """Run all of them until one ends or this is cancelled.
 
-    `asyncio.TaskGroup` is not enough, because it ignores a task that returns or is cancelled.
+    If a background task ends, it awaits `stop` and raises TaskEnded. The foreground is cancelled first, so
+    that it has the background while it shuts down. `asyncio.TaskGroup` is not enough, because it ignores a
+    task that returns or is cancelled.
     """
-    tasks = [asyncio.create_task(coroutine, name=name) for name, coroutine in work.items()]
+    helpers = [asyncio.create_task(coroutine, name=name) for name, coroutine in background.items()]
+    main = [asyncio.ensure_future(work) for work in foreground]
     try:
-        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        raise report_end(ended.pop())
+        ended, _ = await asyncio.wait([*main, *helpers], return_when=asyncio.FIRST_COMPLETED)
+        for task in ended.intersection(helpers):
+            helpers.remove(task)
+            error = report_end(task)
+            if stop:
+                await stop()
+            raise error
+        for task in ended:
+            task.result()
     finally:
-        await cancel_all(tasks)
+        try:
+            await cancel_all(main)
+        finally:
+            for task in helpers:
+                if task.done() and not task.cancelled():
+                    report_end(task)
+            await cancel_all(helpers)
 
 
 async def cancel_all(tasks: list[asyncio.Task[Any]]) -> None:

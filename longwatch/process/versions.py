@@ -1,6 +1,7 @@
 """Says at start-up what an old Temporal or Kubernetes server lacks."""
 
 import re
+from collections.abc import Collection
 from datetime import timedelta
 
 import structlog
@@ -9,7 +10,7 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from longwatch.kube import Kube, KubeError
-from longwatch.process.connections import Misconfigured
+from longwatch.process.errors import Misconfigured
 
 Features = dict[tuple[int, int], str]
 
@@ -27,14 +28,19 @@ _KUBERNETES_WANTS: Features = {
     (1, 22): "policy/v1 Evictions and stable server-side apply",
     (1, 23): "autoscaling/v2, which the surge controller needs",
 }
+_ROLLOUT_WANTS: Features = {
+    (1, 26): "podFailurePolicy in Jobs, so an eviction uses up the retries of a rollout's stage",
+    (1, 29): "podReplacementPolicy in Jobs, so two pods of a rollout's stage can overlap on a host",
+}
 
 log = structlog.get_logger()
 
 
-async def check_versions(kube: Kube, client: Client) -> None:
+async def check_versions(kube: Kube, client: Client, controllers: Collection[str] = ()) -> None:
     """Warn about an old server. Raises Misconfigured if Temporal is too old to work at all."""
+    wants = _KUBERNETES_WANTS | (_ROLLOUT_WANTS if "rollout" in controllers else {})
     try:
-        _warn_if_old("Kubernetes", await kube._server_version(), _KUBERNETES_WANTS)
+        _warn_if_old("Kubernetes", await kube._server_version(), wants)
     except KubeError as error:
         log.warning("could not read a server's version", server="Kubernetes", error=str(error))
     try:

@@ -85,10 +85,6 @@ class Feed:
             async for event in events:
                 self._handle(event)
 
-    def is_current(self) -> bool:
-        """Whether the routes have heard of every change, as far as can be told."""
-        return self.listed and not (self._unseen or self.resyncing or self._outage.error)
-
     def problem(self) -> str | None:
         """Why this feed makes the watcher unready. A missing CRD does not: it only idles controllers."""
         if not self.listed or self._outage.is_lasting():

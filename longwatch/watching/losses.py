@@ -17,11 +17,10 @@ from temporalio.service import RPCError
 from longwatch.client.signals import describe_if_any
 from longwatch.client.visibility import executions_with_prefix, open_executions
 from longwatch.core.keys import split_id, workflow_id
-from longwatch.core.wire import Cause
+from longwatch.core.wire.keys import Cause
 from longwatch.process import metrics
 from longwatch.process.tasks import supervise
 from longwatch.watching.outage import repeat
-from longwatch.watching.rollback import ROLLED_BACK
 from longwatch.watching.sweeps import Sweeper
 
 CHECK_INTERVAL = 15.0
@@ -32,6 +31,7 @@ _SAMPLES_KEPT = 3
 _CLOSED_RUNS_LAST = timedelta(minutes=30)
 # Allows for a visibility store that lags, and for a difference between Temporal's clock and ours.
 _OVERLAP = timedelta(minutes=2)
+_ROLLED_BACK = Cause("resync", "Temporal's data was deleted or restored")
 _ENDED = Cause("resync", "its workflow was terminated or cancelled")
 
 log = structlog.get_logger()
@@ -62,10 +62,7 @@ class LossDetector:
     async def run(self) -> None:
         await supervise(
             {
-                # The first check takes a sample, because a watcher that restarts may send no signal.
-                "the check for lost data": repeat(
-                    self.check_samples, CHECK_INTERVAL, "lost data", at_once=True
-                ),
+                "the check for lost data": repeat(self._check_samples, CHECK_INTERVAL, "lost data"),
                 "the check for terminated workflows": repeat(
                     self._check_ended_runs, CHECK_INTERVAL, "terminated workflows"
                 ),
@@ -88,7 +85,7 @@ class LossDetector:
                     self._report_rollback()
             await asyncio.sleep(_SAMPLE_INTERVAL)
 
-    async def check_samples(self) -> None:
+    async def _check_samples(self) -> None:
         """Ask for a sweep of every controller if Temporal has lost data."""
         samples = list(self._samples)
         renewed: dict[str, _Sample] = {}
@@ -116,12 +113,9 @@ class LossDetector:
         self._samples.clear()
         self._signalled.clear()
         metrics.LOSSES.labels("rolled_back").inc()
-        log.warning(
-            "workflows were lost: Temporal's data was deleted or restored; waking every key",
-            advice="after a restore, also restart the workers, which may have cached newer histories",
-        )
+        log.warning("workflows were lost: Temporal's data was deleted or restored; waking every key")
         for sweeper in self._sweepers:
-            sweeper.request(ROLLED_BACK)
+            sweeper.request(_ROLLED_BACK)
 
     async def _check_ended_runs(self) -> None:
         now, since = datetime.now(UTC), (self._checked_at - _OVERLAP).isoformat(timespec="seconds")
@@ -138,7 +132,7 @@ class LossDetector:
         """Wake the keys that still exist and have no open run. A reset, for example, has started one."""
         routes, name = sweeper.routes, sweeper.routes.controller.name
         lost = ended - {run.id async for run in open_executions(self._client, self._instance, name)}
-        keys = [key async for key in routes.every_key() if workflow_id(self._instance, name, key) in lost]
+        keys = [key for key in await routes.every_key() if workflow_id(self._instance, name, key) in lost]
         if keys:
             metrics.LOSSES.labels("terminated").inc()
             log.warning(

@@ -2,17 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
 
 import orjson
 import structlog
 
-from longwatch.core.cache import Cache, Store
+from longwatch.core.cache import Cache, ObjectStore
 from longwatch.core.declaration import Controller, Watch, key_shape
 from longwatch.core.fields import field_tree, project
 from longwatch.core.keys import KeyedBy, check_key, is_in_scope
 from longwatch.core.text import explain, frames_of
-from longwatch.core.wire import Cause
+from longwatch.core.wire.keys import Cause
 from longwatch.kube import Json, Kind, key_of
 from longwatch.process import metrics
 from longwatch.watching.wakeups import Wakeups
@@ -45,43 +44,45 @@ class Routes:
         # Events wake nothing until then, and a sweep of all keys follows.
         self.live = False
 
-    async def every_key(self) -> AsyncIterator[str]:
+    async def every_key(self) -> list[str]:
+        """After the first lists, the keys whose objects changed most recently come first."""
         if self.controller.sentinel:
-            yield self.controller.sentinel
-            return
-        seen: set[str] = set()
-        async for _, _, keys in self.mapped_objects():
-            for key in keys - seen:
-                seen.add(key)
-                yield key
-
-    async def mapped_objects(self) -> AsyncIterator[tuple[int, bytes, set[str]]]:
-        """Each object that maps to any key: the number of its watch, its watched fields, and those keys."""
-        for number, route in enumerate(self.routes):
+            return [self.controller.sentinel]
+        newest: dict[str, int] = {}
+        for route in self.routes:
+            versions, route.versions = route.versions, {}
             for position, data in enumerate(route.store.values(), 1):
-                if keys := route.keys(orjson.loads(data)):
-                    yield number, data, keys
+                obj = orjson.loads(data)
+                version = versions.get(key_of(obj), 0)
+                for key in route.keys(obj):
+                    newest[key] = max(newest.get(key, 0), version)
                 if position % _OBJECTS_PER_TURN == 0:
                     await asyncio.sleep(0)
+        return sorted(newest, key=newest.__getitem__, reverse=True)
 
 
 class Route:
     """One watch of one controller."""
 
     def __init__(self, watch: Watch, siblings: Routes) -> None:
-        self.watch, self.siblings, self.store = watch, siblings, Store()
+        self.watch, self.siblings, self.store = watch, siblings, ObjectStore()
         declared = _ANY_CHANGE if watch.fields is None else watch.fields
         self._fields = field_tree([*_ALWAYS, *declared, *([_OWNERS] if watch.owner else [])])
         self.metadata_only = set(self._fields) == {"metadata"}
         self._seen = metrics.EVENTS.labels(siblings.controller.name)
         self._filtered = metrics.FILTERED.labels(siblings.controller.name)
         self._last_error = ""
+        # Each object's resourceVersion, from the first list until the sweep that follows.
+        self.versions: dict[str, int] = {}
 
     def update(self, namespace: str, name: str, obj: Json | None) -> None:
         """Take in an object's new state, or None for a deletion."""
         new = None if obj is None else self._cut_down(obj)
         old = self.store.put(namespace, name, new)
         if not self.siblings.live:
+            # An aggregated API server may use resourceVersions that are not numbers.
+            if obj and (version := obj["metadata"].get("resourceVersion", "")).isdecimal():
+                self.versions[_join(namespace, name)] = int(version)
             return
         self._seen.inc()
         change, keys, had = "no watched field changed", set[str](), set[str]()

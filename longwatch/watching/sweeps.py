@@ -1,11 +1,6 @@
-"""Wakes every key of a controller: after a relist or a loss of workflows, and at each resync.
-
-So does a watcher's start, unless a checkpoint shows which keys need it.
-"""
+"""Wakes every key of a controller: at the start, after a relist or a loss of workflows, and at a resync."""
 
 import asyncio
-import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
 
@@ -13,14 +8,13 @@ import structlog
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from longwatch.client.visibility import open_keys
+from longwatch.client.visibility import executions_with_prefix, open_keys
 from longwatch.core.text import explain
-from longwatch.core.wire import Cause
+from longwatch.core.wire.keys import Cause
 from longwatch.kube.backoff import Backoff
+from longwatch.watching.outage import repeat
 from longwatch.watching.routes import Routes
 
-# See `Checkpoints.catch_up`.
-CatchUp = Callable[[Callable[[str], None]], Awaitable[float | None]]
 START = Cause("start")
 
 log = structlog.get_logger()
@@ -35,23 +29,17 @@ class Sweeper:
         self._requested = asyncio.Event()
         # Whether every sweep that was asked for has handed its keys to `Wakeups`.
         self.is_idle = True
-        self._first_resync_at: float | None = None
 
     def request(self, cause: Cause) -> None:
         self._causes[cause], self.is_idle = None, False
         self._requested.set()
 
-    async def run(self, catch_up: CatchUp | None) -> None:
-        while True:
-            try:
-                async with asyncio.timeout(self._first_resync_at and self._first_resync_at - time.time()):
-                    await self._requested.wait()
-            except TimeoutError:
-                self.request(Cause("resync"))
-            causes, self._causes, self._first_resync_at = list(self._causes), {}, None
+    async def run(self) -> None:
+        while await self._requested.wait():
+            causes, self._causes = list(self._causes), {}
             self._requested.clear()
-            await self._sweep(causes, catch_up if causes == [START] else None)
-            catch_up, self.is_idle = None, not self._causes
+            await self._sweep(causes)
+            self.is_idle = not self._causes
 
     async def request_resyncs(self) -> None:
         while True:
@@ -59,31 +47,26 @@ class Sweeper:
             if self.routes.live:
                 self.request(Cause("resync"))
 
-    async def _sweep(self, causes: list[Cause], catch_up: CatchUp | None) -> None:
-        """Wake every key in the cluster. Wake every open workflow too, since its object may be gone.
+    async def _sweep(self, causes: list[Cause]) -> None:
+        """Wake every key in the cluster. Wake every open workflow too, and first, since its object is gone.
 
         A controller that is idle gets no new workflows, so only its open ones are woken.
         """
         controller, woken, backoff = self.routes.controller, set(), Backoff(1, 60)
 
-        def wake(key: str) -> None:
+        def wake(key: str, *, first: bool = False) -> None:
             if key not in woken:
                 woken.add(key)
-                self.routes.wakeups.sweep(controller, key, causes)
+                self.routes.wakeups.sweep(controller, key, causes, first=first)
 
-        if catch_up and (oldest_pass := await catch_up(wake)) is not None:
-            # Otherwise a watcher that restarts often enough would never reach a resync.
-            self._first_resync_at = oldest_pass + self.resync.total_seconds()
-            return
-        if self.routes.live:
-            async for key in self.routes.every_key():
-                wake(key)
+        for key in await self.routes.every_key() if self.routes.live else ():
+            wake(key)
         while controller.sentinel not in woken:
             try:
                 async for _, listing in open_keys(self._client, self._instance, controller.name):
                     # A "%" marks a shortened id whose memo, which has the whole key, could not be read.
                     if "%" not in listing.key:
-                        wake(listing.key)
+                        wake(listing.key, first=True)
                 return
             except RPCError as error:
                 log.warning(
@@ -93,3 +76,16 @@ class Sweeper:
                 await asyncio.wait_for(self._requested.wait(), backoff.next())
                 # Another sweep is due. It lists the workflows too, and must not wait for this one.
                 return
+
+
+async def end_checkpoints(client: Client, instance: str) -> None:
+    """End the workflows in which 0.2.0 kept checkpoints. It looks again daily, and runs until cancelled."""
+
+    async def end() -> None:
+        queue = f"{instance}~checkpoints"
+        async for run in executions_with_prefix(client, queue, queue, "ExecutionStatus = 'Running'"):
+            await client.get_workflow_handle(run.id).terminate(
+                reason="Longwatch keeps no checkpoints any more"
+            )
+
+    await repeat(end, 86400, "old checkpoints", at_once=True)

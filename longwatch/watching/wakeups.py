@@ -12,9 +12,9 @@ import structlog
 from longwatch.client.backlog import Backlog
 from longwatch.client.signals import FirstWake
 from longwatch.core.declaration import Controller
-from longwatch.core.records import merge_causes
+from longwatch.core.pass_summary import merge_causes
 from longwatch.core.text import explain
-from longwatch.core.wire import Cause, Wake
+from longwatch.core.wire.keys import Cause, Wake
 from longwatch.kube.backoff import Backoff
 from longwatch.process import metrics
 from longwatch.process.tasks import cancel_all, report_end, supervise
@@ -58,15 +58,13 @@ class Wakeups:
         swept = self._swept[controller].pop(key, []) if controller in self._swept else []
         self._enqueue((controller, key), (FirstWake if is_first else Wake)([*swept, cause], time.time()))
 
-    def sweep(self, controller: Controller, key: str, causes: list[Cause]) -> None:
+    def sweep(self, controller: Controller, key: str, causes: list[Cause], *, first: bool = False) -> None:
         """Signal the key when its turn comes, at a pace that does not delay fresh events."""
         keys = self._swept.setdefault(controller, OrderedDict())
         keys[key] = list(dict.fromkeys([*keys.get(key, ()), *causes]))
+        if first:
+            keys.move_to_end(key, last=False)
         self._sweep_wanted.set()
-
-    def unsent(self, controller: Controller) -> set[str]:
-        """The keys that may have a wake-up which Temporal has not confirmed, also once `run` has ended."""
-        return {key for each, key in self._senders if each is controller} | {*self._swept.get(controller, ())}
 
     def problem(self) -> str | None:
         return f"signals to Temporal are failing: {self._outage.error}" if self._outage.is_lasting() else None

@@ -6,9 +6,11 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from longwatch.core.keys import InvalidKey, check_key, split_id, workflow_id
-from longwatch.core.records import CAUSES_NAMED
+from longwatch.core.pass_summary import CAUSES_NAMED
 from longwatch.core.text import explain, one_line
-from longwatch.core.wire import Cause, CauseKind, Start, Wake, decode
+from longwatch.core.wire import decode
+from longwatch.core.wire.keys import Cause, CauseKind, Start, Wake
+from longwatch.core.wire.operations import OnceChoice
 
 _LONGEST_REASON = 200
 _LARGEST_COUNT = 10**9
@@ -36,6 +38,16 @@ def read_reason(arguments: Sequence[Any]) -> str:
     first = arguments[0] if arguments else None
     reason = first.get("reason") if isinstance(first, dict) else first
     return one_line(reason, _LONGEST_REASON) if isinstance(reason, str) else ""
+
+
+def is_flagged(arguments: Sequence[Any], flag: str) -> bool:
+    """Whether the argument is an object such as `{"reason": "...", "force": true}`."""
+    return bool(arguments) and isinstance(arguments[0], dict) and arguments[0].get(flag) is True
+
+
+def read_once_choice(arguments: Sequence[Any]) -> OnceChoice:
+    first = arguments[0] if arguments else None
+    return "repeat" if first == "repeat" else "skip" if first == "skip" else ""
 
 
 def read_start(arguments: Sequence[Any], own_id: str) -> Start:

@@ -4,7 +4,7 @@ import pytest
 
 from longwatch.activities import guard
 from longwatch.activities.guard import StalePlan, WriteGuard
-from longwatch.core.wire import Effects, StepRequest
+from longwatch.core.wire.keys import Effects, StepRequest
 
 
 class Clock:

@@ -12,7 +12,7 @@ from temporalio.worker import Worker
 from longwatch import Context, KeyWorkflow, LongwatchPlugin
 from longwatch.activities import head_starts
 from longwatch.client.signals import start_eagerly
-from longwatch.core.wire import Cause, Wake
+from longwatch.core.wire.keys import Cause, Wake
 from longwatch.kube import CONFIG_MAP
 from longwatch.testing import eventually
 
@@ -46,8 +46,9 @@ def declared(script, monkeypatch):
 
 async def test_only_the_first_read_of_a_new_key_has_a_head_start(stack, harness, script, declared):
     plugin = LongwatchPlugin([declared], kubeconfig=stack.kubeconfig)
+    # Once the start has woken this key, only its own event wakes the next.
+    await script.put("first", n=0)
     async with Worker(harness.client, task_queue=harness.instance, plugins=[plugin]):
-        await script.put("first", n=0)
         await script.status("first")
         READS.clear()
         await script.put(n=1)

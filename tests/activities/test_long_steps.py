@@ -6,16 +6,11 @@ from temporalio.testing import ActivityEnvironment
 
 from longwatch.activities import long_steps
 from longwatch.activities.guard import LONGEST_PAUSE
-from longwatch.activities.long_steps import LongSteps, heartbeat_interval
-from longwatch.core.wire import StepResult
-from longwatch.workflows.dispatch import SLOT_SECONDS
+from longwatch.activities.long_steps import LongSteps
+from longwatch.core.wire.keys import StepResult
+from longwatch.workflows.key.dispatch import SLOT_SECONDS
 
 TEMPORALS_TIMEOUT = 10
-
-
-def test_a_few_long_steps_beat_quickly_and_hundreds_do_not_flood_temporal():
-    assert {heartbeat_interval(running) for running in range(25)} == {5}
-    assert sum(1 / heartbeat_interval(running) for running in range(500)) < 25
 
 
 @pytest.fixture

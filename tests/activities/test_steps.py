@@ -10,7 +10,7 @@ from structlog.testing import capture_logs
 from longwatch import Gone, Right
 from longwatch.activities import guard
 from longwatch.client.signals import signal_with_start
-from longwatch.core.wire import LONG_STEP
+from longwatch.core.wire.keys import LONG_STEP
 from longwatch.kube import CONFIG_MAP, EVENT, SECRET
 from longwatch.testing import eventually
 from tests.support.copier import copier

@@ -62,6 +62,7 @@ def test_a_mistake_in_the_module_is_one_line(run, tmp_path, source, message):
         *(([name], "lower-case letters") for name in ("Shop", "../shop", "a--b", "1a", "a" * 41, "")),
         *(([name], "already uses") for name in ("class", "none", "json", "cordon", "longwatch", "spec")),
         (["mine"], "exists already"),
+        *(([name, "--operation"], "already uses") for name in ("publish", "key-workflow")),
         (["shop", "--group", "shop"], "domain name"),
         (["shop", "--group", "x.k8s.io"], "reserved"),
     ],
@@ -77,6 +78,13 @@ def test_plurals_follow_the_usual_rules():
     names = ("backup-plan", "policy", "gateway", "class-b", "mesh")
     plurals = ["backupplans", "policies", "gateways", "classbs", "meshes"]
     assert [_names(name, "a.b")["plural"] for name in names] == plurals
+
+
+@pytest.mark.install
+def test_a_new_project_with_an_operation_passes_its_own_tests(run, tmp_path):
+    assert run("new", "backup-plan", "--operation")[0] == 0
+    output = run_own_tests(tmp_path / "backup-plan")
+    assert re.match(r"8 passed in ", output.splitlines()[-1]), output
 
 
 @pytest.mark.install

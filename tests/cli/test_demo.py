@@ -9,9 +9,9 @@ import pytest
 from rich.console import Console
 
 from longwatch.local.demo.stage import Stage
-from longwatch.local.endpoint import Endpoint
+from longwatch.local.endpoint import Loopback
 from longwatch.local.errors import StackError
-from longwatch.local.processes import Child
+from longwatch.process.children import Child
 from longwatch.testing import eventually
 from tests.release.test_walkthroughs import blocks, follow
 from tests.support.processes import ROOT
@@ -25,12 +25,13 @@ async def test_every_claim_holds_and_keep_stays_up_until_it_is_stopped(tmp_path)
         await eventually(lambda: "Ctrl-C stops" in log.read_text() or demo.poll() is not None, 420)
         printed = log.read_text()
         assert demo.poll() is None, printed
-        assert Endpoint(int(re.search(r"Web UI +http://127.0.0.1:(\d+)", printed)[1])).serves("/")
+        assert Loopback(int(re.search(r"Web UI +http://127.0.0.1:(\d+)", printed)[1])).serves("/")
         assert await asyncio.to_thread(demo.stop, 40) == 0
     assert log.read_text() == printed
     assert "ok  each node rebooted exactly once" in printed
     assert "ok  the nodes went in the batches of the preview" in printed
     assert "ok  the lowest number of ready pods at any moment was 1" in printed
+    assert "ok  node-1 has failed, and the others wait" in printed
     explained = re.findall(r"Why longwatch/(\w+)/.*\n +pass \d+: \S", printed)
     assert explained == ["cordon", "surge", "clusterprofile", "skyhook", "intent", "cloudmap"]
     assert not await asyncio.to_thread(Path(re.search(r"Kubeconfig +(\S+)", printed)[1]).exists)

@@ -4,22 +4,13 @@ from dataclasses import asdict
 
 import pytest
 
-from longwatch.cli.output import yaml_lines
-from longwatch.cli.passes import pass_lines
-from longwatch.cli.web_ui import default_ui_url, workflow_url
-from longwatch.client.remote import RemoteKey, request_pass
+from longwatch.cli.common.output import yaml_lines
+from longwatch.cli.common.passes import pass_lines
+from longwatch.cli.common.web_ui import default_ui_url, workflow_url
+from longwatch.client.keys import RemoteKey, request_pass
 from longwatch.client.signals import signal_with_start
-from longwatch.core.wire import PassRecord
-from tests.support.oncall import (
-    HOSTILE,
-    HOSTILE_AS_SHOWN,
-    PUPPET,
-    error_line,
-    golden,
-    puppet,
-    put,
-    steady,
-)
+from longwatch.core.wire.keys import PassRecord
+from tests.cli.obedient import HOSTILE, HOSTILE_AS_SHOWN, PUPPET, error_line, golden, puppet, put, steady
 
 
 async def test_a_key_is_described_with_its_passes_and_a_link(stack, kube, namespace, harness, processes):

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from longwatch.local.processes import Child, run
+from longwatch.process.children import Child, run
 from longwatch.testing import eventually
 
 USERS_CONTROLLER = """

@@ -12,10 +12,10 @@ import pytest
 from temporalio import workflow
 
 from longwatch import KeyWorkflow
-from longwatch.cli.output import age, say_table
+from longwatch.cli.common.output import age, say_table
 from longwatch.client.signals import signal_with_start
 from longwatch.testing import eventually
-from tests.support.oncall import (
+from tests.cli.obedient import (
     HOSTILE,
     HOSTILE_AS_SHOWN,
     error_line,

@@ -9,15 +9,15 @@ from temporalio.client import Client
 from temporalio.worker import Replayer
 
 from longwatch import LongwatchPlugin
-from longwatch.cli.plugins import load_plugin
+from longwatch.cli.common.plugins import load_plugin
 from longwatch.client import restart as restarting
 from longwatch.client import suspensions
-from longwatch.client.remote import RemoteKey
+from longwatch.client.keys import RemoteKey
 from longwatch.client.replay import open_histories, replay_all
-from longwatch.client.resuming import wake_held
+from longwatch.client.suspensions import wake_held
 from longwatch.testing import eventually
+from tests.cli.temporal_plugins import CODEC
 from tests.support.procedures import WAIT, WHOLE, Procedure, controller
-from tests.support.temporal_plugins import CODEC
 
 
 async def test_operations_are_read_with_the_codec_and_unknown_without_it(stack, fleet, processes):

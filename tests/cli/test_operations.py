@@ -92,6 +92,34 @@ async def test_plan_shows_which_operations_would_start_and_where_it_stops(fleet,
     assert await fleet.records() == []
 
 
+@pytest.mark.parametrize(("items", "notes"), [("", 0), ("a", 1)])
+async def test_plan_counts_no_waiting_operations_when_there_are_none(fleet, processes, items, notes):
+    await fleet.want(items)
+    planned = await processes.run("plan", "tests.support.procedures:controller", fleet.key())
+    assert planned.returncode == 0
+    assert "would wait" not in planned.stdout
+    assert planned.stdout.count("Note: Procedure: This assumes") == planned.stdout.count("Note:") == notes
+
+
+async def test_an_operation_that_was_started_by_hand_is_not_blamed_on_a_codec(fleet, harness, processes):
+    await harness.client.start_workflow("Procedure", id=fleet.handle("a").id, task_queue=harness.instance)
+
+    async def listed():
+        result = await processes.run("operations")
+        assert "started by hand" in result.stdout
+        return result
+
+    result = await eventually(listed)
+    assert (result.returncode, result.stderr) == (0, "")
+    filtered = await processes.run("operations", "--state", "failed", "-o", "json")
+    assert (filtered.returncode, json.loads(filtered.stdout)) == (0, [])
+    for command in ("operations", "abort"):
+        refused = await processes.run(command, "Procedure", "a")
+        assert refused.returncode == 1
+        assert "started by hand" in refused.stderr
+        assert "codec" not in refused.stderr
+
+
 async def test_rbac_lets_the_worker_watch_what_it_reads_and_post_events(processes):
     printed = await processes.run(
         "rbac", "--controllers", "tests.support.procedures:controller", "--process", "worker"

@@ -7,10 +7,10 @@ import pytest
 from temporalio import workflow
 
 from longwatch import Context, Done, KeyWorkflow
-from longwatch.client.dryrun import Skipped, dry_run
 from longwatch.core.redaction import HIDDEN
+from longwatch.dry_run.engine import Skipped, dry_run
 from longwatch.kube import CONFIG_MAP, SECRET
-from tests.support.oncall import (
+from tests.cli.obedient import (
     HOSTILE,
     HOSTILE_AS_SHOWN,
     NO_TEMPORAL,

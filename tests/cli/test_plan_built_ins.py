@@ -6,11 +6,11 @@ import json
 import pytest
 import yaml
 
-from longwatch.cli.choosing import built_in
+from longwatch.cli.common.controllers import built_ins
 from longwatch.kube import NODE
-from tests.support.cloudmap import world  # noqa: F401
-from tests.support.eviction import create_autoscaler, create_budget, create_pod, set_cordon
-from tests.support.oncall import NO_TEMPORAL, read_only
+from tests.cli.obedient import NO_TEMPORAL, read_only
+from tests.controllers.cloudmap.objects import world  # noqa: F401
+from tests.controllers.cordon.objects import create_autoscaler, create_budget, create_pod, set_cordon
 from tests.support.processes import ROOT
 
 
@@ -59,7 +59,7 @@ def plan(api, stack, processes):
 
 
 def test_every_built_in_has_a_test_here():
-    assert {f"test_{name}_only_plans" for name in built_in()} <= set(globals())
+    assert {f"test_{name}_only_plans" for name in built_ins()} <= set(globals())
 
 
 async def test_cordon_only_plans(plan, kube, namespace, node):

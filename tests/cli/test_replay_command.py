@@ -7,8 +7,8 @@ from temporalio.client import WorkflowHistory
 from longwatch.client.replay import read_history
 from longwatch.client.signals import signal_with_start
 from longwatch.controllers import cordon, surge
-from tests.support.changing import CHANGED, CHANGING, changing
-from tests.support.oncall import NO_TEMPORAL, PUPPET, error_line, listed_as, puppet, put
+from tests.cli.changing import CHANGED, CHANGING, changing
+from tests.cli.obedient import NO_TEMPORAL, PUPPET, error_line, listed_as, puppet, put
 from tests.support.processes import ROOT
 from tests.support.replaying import replay_errors
 

@@ -6,7 +6,13 @@ import yaml
 from longwatch.controllers.cordon import cordon
 from longwatch.kube import NODE
 from longwatch.testing import eventually
-from tests.support.eviction import create_autoscaler, create_budget, create_pod, disruption_target, set_cordon
+from tests.controllers.cordon.objects import (
+    create_autoscaler,
+    create_budget,
+    create_pod,
+    disruption_target,
+    set_cordon,
+)
 
 
 @pytest.fixture

@@ -11,14 +11,14 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import PollWorkflowTaskQueueRequest, RespondWorkflowTaskFailedRequest
 
 from longwatch.client import stuck
-from longwatch.client.remote import RemoteKey
+from longwatch.client.keys import RemoteKey
 from longwatch.client.restart import prepare_restart, restart
 from longwatch.client.signals import signal_with_start
 from longwatch.client.stuck import stuck_among, why_stuck
 from longwatch.client.visibility import open_executions
 from longwatch.testing import eventually
-from tests.support.changing import CHANGING, Changing, changing
-from tests.support.oncall import listed_as, puppet, put
+from tests.cli.changing import CHANGING, Changing, changing
+from tests.cli.obedient import listed_as, puppet, put
 
 
 def remote(harness, key, controller="changing"):

@@ -12,19 +12,20 @@ from temporalio.client import Client
 from temporalio.worker import Replayer, Worker
 
 from longwatch import KeyWorkflow, LongwatchPlugin
-from longwatch.activities.steps import StepRunner
+from longwatch.activities.runner import StepRunner
 from longwatch.cli import longwatch
-from longwatch.cli.plugins import load_plugin
+from longwatch.cli.common.plugins import load_plugin
 from longwatch.client import suspensions
-from longwatch.client.remote import RemoteKey
-from longwatch.client.resuming import wake_held
+from longwatch.client.gate import Gate
+from longwatch.client.keys import RemoteKey
 from longwatch.client.signals import signal_with_start
-from longwatch.client.suspensions import SuspensionGate, read_suspensions, record_change, record_id
-from longwatch.core.wire import StepRequest
+from longwatch.client.suspensions import read_suspensions, record_change, record_id, wake_held
+from longwatch.core.wire.keys import StepRequest
 from longwatch.kube import CONFIG_MAP
+from longwatch.records.store import Store
 from longwatch.testing import eventually
-from tests.support.oncall import error_line, listed_as, publish, publisher, puppet, put
-from tests.support.temporal_plugins import CODEC
+from tests.cli.obedient import error_line, listed_as, publish, publisher, puppet, put
+from tests.cli.temporal_plugins import CODEC
 
 HOUR = timedelta(hours=1)
 other = replace(puppet, name="other")
@@ -169,29 +170,36 @@ async def finished(key):
     return status["passes"] and status
 
 
-async def test_the_gate_asks_temporal_only_when_its_lease_has_run_out_or_it_is_closed(harness, monkeypatch):
+async def test_the_gate_asks_only_when_its_lease_has_run_out_or_it_is_closed(
+    kube, namespace, harness, monkeypatch
+):
     monkeypatch.setattr(suspensions, "LEASE", 3600)
-    gate = SuspensionGate(harness.client, harness.instance)
-    assert not await gate.is_suspended("a")
+    gate = Gate(harness.client, harness.instance, Store(kube, namespace, harness.instance))
+
+    async def is_suspended(controller):
+        return bool(await gate.why_not(controller, "key"))
+
+    assert not await is_suspended("a")
     await asyncio.gather(change(harness, "suspend", "a"), change(harness, "suspend", "b"))
-    assert not await gate.is_suspended("a"), "it made a request on the ordinary path"
+    assert not await is_suspended("a"), "it made a request on the ordinary path"
 
     monkeypatch.setattr(gate, "_read_at", gate._read_at - 3601)
-    assert await asyncio.gather(*map(gate.is_suspended, "abc")) == [True, True, False]
+    assert await asyncio.gather(*map(is_suspended, "abc")) == [True, True, False]
     await change(harness, "resume", "a")
-    assert await asyncio.gather(*map(gate.is_suspended, "ab")) == [False, True]
+    assert await asyncio.gather(*map(is_suspended, "ab")) == [False, True]
     await harness.client.get_workflow_handle(record_id(harness.instance)).terminate()
-    assert not await gate.is_suspended("b")
+    assert await asyncio.gather(*map(is_suspended, "ab")) == [False, True]
+    assert list(await read_suspensions(harness.client, harness.instance)) == ["b"]
 
 
 async def test_a_worker_that_cannot_read_the_record_starts_no_step(stack, kube, namespace):
     # Temporal refuses every request that names no namespace.
     client = await Client.connect(stack.temporal_address, namespace="")
-    runner = StepRunner(kube, is_suspended=SuspensionGate(client, "longwatch").is_suspended)
+    runner = StepRunner(kube, gate=Gate(client, "longwatch", Store(kube, namespace, "longwatch")))
     request = StepRequest(await put(kube, namespace, "a", write="a-copy"), may_write=True)
     result = await runner.run(puppet, "reconcile", request)
     assert result.stopped == "failed"
-    assert result.error.startswith("cannot ask Temporal whether the controller is suspended")
+    assert result.error.startswith("cannot tell whether the controller is suspended")
     assert not await written(kube, namespace)
 
 

@@ -11,7 +11,7 @@ from longwatch.client.visibility import open_keys
 from longwatch.controllers.cordon import cordon
 from longwatch.kube import NODE
 from longwatch.testing import eventually
-from tests.support.eviction import set_cordon
+from tests.controllers.cordon.objects import set_cordon
 from tests.support.processes import ROOT
 
 
@@ -68,3 +68,8 @@ async def test_each_command_does_what_the_page_says(stack, kube, harness, namesp
         assert not commands
     finally:
         await kube.delete(NODE, node)
+
+
+def test_tctl_is_told_to_list_more_than_its_first_ten():
+    page = (ROOT / "docs/temporal-cli.md").read_text()
+    assert re.findall(r"`tctl workflow (list\w*) ", page) == ["listall"]

@@ -9,13 +9,13 @@ from temporalio.client import Client
 from temporalio.worker import Replayer, Worker
 
 from longwatch.cli import longwatch
-from longwatch.cli.plugins import load_plugin, replayer_options
+from longwatch.cli.common.plugins import load_plugin, replayer_options
 from longwatch.kube import CONFIG_MAP
 from longwatch.testing import eventually
-from tests.support import temporal_plugins
-from tests.support.changing import Changing
-from tests.support.oncall import PUPPET, error_line, listed_as, puppet, put
-from tests.support.temporal_plugins import CODEC
+from tests.cli import temporal_plugins
+from tests.cli.changing import Changing
+from tests.cli.obedient import PUPPET, error_line, listed_as, puppet, put
+from tests.cli.temporal_plugins import CODEC
 
 MODULE = temporal_plugins.__name__
 

@@ -11,9 +11,9 @@ from temporalio.client import Client
 from temporalio.converter import DataConverter, PayloadCodec
 
 from longwatch import Context, Gone, KeyWorkflow
-from longwatch.client.remote import Ended, RemoteKey, Unanswered
+from longwatch.client.keys import Ended, RemoteKey, Unanswered
 from longwatch.testing import eventually
-from tests.support.oncall import puppet
+from tests.cli.obedient import puppet
 
 RELEASED = set()
 

@@ -5,11 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longwatch import Controller, KeyWorkflow, LongwatchPlugin, Right, Settings, Watch
-from longwatch.core.durations import format_duration, parse_duration
 from longwatch.core.fields import field_tree, project
 from longwatch.core.keys import workflow_id
-from longwatch.core.text import code_span, one_line
-from longwatch.kube import NODE, POD
+from longwatch.core.text import code_span, format_duration, one_line
+from longwatch.kube import NODE, POD, parse_duration
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)
 POD_JSON = {

@@ -36,6 +36,14 @@ def test_a_path_picks_items_by_position_by_wildcard_or_by_value(paths, kept):
     assert project(OBJECT, field_tree(paths)) == kept
 
 
+def test_a_prefix_keeps_the_keys_of_one_domain():
+    labels = {"a.io/x": "1", "a.io/y": "2", "a.io.evil/x": "3", "b.io/x": "4", "b.io/y": "5", "a.io": "6"}
+    tree = field_tree(["metadata.labels[a.io/*]", "metadata.labels[b.io/x]"])
+    kept = project({"metadata": {"labels": labels}}, tree)
+    assert kept == {"metadata": {"labels": {"a.io/x": "1", "a.io/y": "2", "b.io/x": "4"}}}
+    assert project({"metadata": {"labels": {"c.io/x": "1"}}}, tree) is None
+
+
 @pytest.mark.parametrize(
     "path",
     [
@@ -53,7 +61,8 @@ def test_a_path_picks_items_by_position_by_wildcard_or_by_value(paths, kept):
         'spec.ports[?(@.name=="web")]',
         "spec.claims[metadata.name=data]",
         "metadata.labels['team']",
-        "metadata.labels[example.com/*]",
+        "metadata.labels[example.com/team*]",
+        "metadata.labels[*/team]",
         "metadata.labels.example.com/team",
         "$.spec",
         "{.spec}",

@@ -9,11 +9,11 @@ import yaml
 from click.testing import CliRunner
 
 from longwatch.cli import longwatch
-from longwatch.cli.service import Service, ServiceOptions
 from longwatch.kube import NAMESPACE, Kind
-from longwatch.local import processes
+from longwatch.process import children
+from longwatch.service import Service, ServiceOptions
 from longwatch.testing import eventually
-from tests.support.eviction import create_autoscaler, create_budget, create_pod
+from tests.controllers.cordon.objects import create_autoscaler, create_budget, create_pod
 from tests.support.processes import ROOT
 
 CHART = ROOT / "deploy" / "chart"
@@ -60,7 +60,7 @@ def helm(stack, *arguments, values=None):
     """Run helm on the local stack, and return its CompletedProcess."""
     given = [] if values is None else ["--values", "-"]
     command = [stack.binary("helm"), *arguments, *given]
-    return processes.run(command, env=stack.env(), input=yaml.safe_dump(values), timeout=120)
+    return children.run(command, env=stack.env(), input=yaml.safe_dump(values), timeout=120)
 
 
 def kubeconfig_of(stack, namespace, account, folder):

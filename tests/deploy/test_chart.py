@@ -1,14 +1,15 @@
 """What the chart renders. test_chart_installed.py runs it."""
 
+import asyncio
 import re
 import tomllib
 
 import pytest
 import yaml
 
-from longwatch.cli.choosing import built_in
+from longwatch.cli.common.controllers import built_ins
 from longwatch.worker import WORKER_OPTIONS
-from tests.deploy.helpers import CHART, documents, grants, helm, rbac
+from tests.deploy.helpers import CHART, SERVICE_ACCOUNT, documents, grants, helm, new_namespace, rbac
 from tests.deploy.test_rbac import NARROW, OWN
 from tests.support.processes import ROOT
 
@@ -64,13 +65,15 @@ def test_each_account_gets_what_longwatch_rbac_prints(stack, controllers, namesp
         assert half == "worker" or {grant[-1] for grant in grants(own)} <= {"get", "list", "watch"}
 
 
-@pytest.mark.parametrize("flags", [{}, {"rollout-namespace": 123}])
+@pytest.mark.parametrize("flags", [{}, {"rollout-namespace": 123, "state-namespace": "records"}])
 def test_rollouts_role_is_in_the_namespace_that_its_flag_names(stack, flags):
     manifests = render(stack, controllers=["rollout"], flags=flags | {"rollout-agent-image": "agent:1"})
     printed = rbac("--controllers", "rollout", *(f"--{name}={value}" for name, value in flags.items()))
     assert grants(manifests) == grants(documents(printed))
-    [role] = of_kind(manifests, "Role")
-    assert role["metadata"]["namespace"] == str(flags.get("rollout-namespace", "nodewright"))
+    assert {role["metadata"]["namespace"] for role in of_kind(manifests, "Role")} == {
+        str(flags.get("rollout-namespace", "nodewright")),
+        flags.get("state-namespace", "default"),
+    }
 
 
 def test_the_replay_hook_runs_like_a_worker_and_no_service_selects_it(stack):
@@ -87,6 +90,71 @@ def test_the_replay_hook_runs_like_a_worker_and_no_service_selects_it(stack):
         assert container[field] == worker["spec"]["containers"][0][field]
     assert hook["spec"]["volumes"] == worker["spec"]["volumes"]
     assert not service["spec"]["selector"].items() <= hook["metadata"]["labels"].items()
+
+
+@pytest.mark.parametrize(("timeout", "deadline"), [("5m", 600), ("1h30m10s500ms", 5711)])
+def test_the_replay_hook_has_a_deadline_and_an_account_before_the_first_sync(stack, timeout, deadline):
+    manifests = render(stack, replayBeforeUpgrade={"enabled": True, "timeout": timeout})
+    [job] = of_kind(manifests, "Job")
+    assert job["spec"]["activeDeadlineSeconds"] == deadline
+    accounts = {each["metadata"]["name"]: each["metadata"] for each in of_kind(manifests, "ServiceAccount")}
+    annotations = accounts[job["spec"]["template"]["spec"]["serviceAccountName"]]["annotations"]
+    assert annotations["helm.sh/hook"] == job["metadata"]["annotations"]["helm.sh/hook"]
+    assert int(annotations["helm.sh/hook-weight"]) < 0
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"temporal": {"address": "a:1", "plugins": ["a:b"]}},
+        {"worker": {"serviceAccount": {"create": False, "name": "longwatch-worker"}}},
+        {"worker": {"volumes": [{"name": "keys", "csi": {"driver": "secrets-store.csi.k8s.io"}}]}},
+    ],
+)
+def test_the_replay_hook_keeps_the_workers_account_where_it_may_need_that_identity(stack, values):
+    manifests = render(stack, replayBeforeUpgrade={"enabled": True}, **values)
+    [job] = of_kind(manifests, "Job")
+    assert job["spec"]["template"]["spec"]["serviceAccountName"] == "longwatch-worker"
+    assert "longwatch-replay" not in [
+        each["metadata"]["name"] for each in of_kind(manifests, "ServiceAccount")
+    ]
+
+
+@pytest.mark.slow
+async def test_an_upgrade_runs_the_replay_hook_and_can_run_it_again(stack, kube, nodes):
+    await nodes.add()
+    home = await new_namespace(kube, **{"pod-security.kubernetes.io/enforce": "restricted"})
+    values = LEAST | {half: {"replicas": 0} for half in ("watcher", "worker")}
+    values["replayBeforeUpgrade"] = {"enabled": True}
+    for verb in ("install", "upgrade", "upgrade"):
+        result = await asyncio.to_thread(helm, stack, verb, "longwatch", CHART, "-n", home, values=values)
+        assert result.returncode == 0, result.stderr
+    assert await kube.get(SERVICE_ACCOUNT, "longwatch-replay", home)
+    removed = await asyncio.to_thread(helm, stack, "uninstall", "longwatch", "-n", home)
+    assert removed.returncode == 0, removed.stderr
+
+
+def test_no_pod_keeps_the_cluster_autoscaler_from_removing_its_node(stack):
+    key = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
+
+    def annotations(**values):
+        manifests = render(stack, **values)
+        owners = of_kind(manifests, "Deployment") + of_kind(manifests, "Job")
+        return [each["spec"]["template"]["metadata"].get("annotations") for each in owners]
+
+    assert annotations(temporal={}) == [{key: "tmp"}]
+    own = {"watcher": {"podAnnotations": {key: "tmp,cache"}}, "worker": {"podAnnotations": {"a": "b"}}}
+    assert annotations(replayBeforeUpgrade={"enabled": True}, **own) == [
+        {key: "tmp,cache"},
+        *[{key: "tmp", "a": "b"}] * 2,
+    ]
+
+
+@pytest.mark.parametrize(("version", "policy"), [("1.25.16-eks-1", None), ("1.26.0-gke.1", "AlwaysAllow")])
+def test_a_budget_has_only_the_fields_that_the_server_knows(stack, version, policy):
+    result = helm(stack, "template", "longwatch", CHART, f"--kube-version={version}", values=LEAST)
+    budgets = of_kind(documents(result.stdout), "PodDisruptionBudget")
+    assert [each["spec"].get("unhealthyPodEvictionPolicy") for each in budgets] == [policy] * 2
 
 
 def test_each_half_has_two_replicas_probes_and_time_to_stop(stack):
@@ -126,7 +194,7 @@ def test_the_service_monitor_finds_the_service_and_a_network_policy_with_no_peer
     ("values", "says"),
     [
         ({"controllers": []}, "set controllers"),
-        ({"controllers": ["cordn"]}, f'unknown controller "cordn"; choose {", ".join(sorted(built_in()))}'),
+        ({"controllers": ["cordn"]}, f'unknown controller "cordn"; choose {", ".join(sorted(built_ins()))}'),
         ({"controllers": ["mine:own"]}, "longwatch rbac --controllers mine:own --helm-values"),
         ({"controllers": ["rollout"]}, "flags.rollout-agent-image"),
         (

@@ -7,11 +7,11 @@ import pytest
 
 from longwatch.kube import DEPLOYMENT, POD, Kind
 from longwatch.testing import eventually
+from tests.controllers.cordon.objects import disruption_target, set_cordon
 from tests.deploy.helpers import CHART, documents, fetch, grants, helm, kubeconfig_of, new_namespace, rbac
 from tests.deploy.test_chart import LEAST, of_kind, render
 from tests.deploy.test_chart_installed import environment_of
 from tests.deploy.test_docs import follow  # noqa: F401
-from tests.support.eviction import disruption_target, set_cordon
 from tests.support.processes import ROOT
 
 CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
@@ -31,6 +31,14 @@ def test_one_pod_has_a_volume_and_the_rights_of_run(stack):
     assert grants(manifests) == grants(documents(rbac("--controllers", "cordon"))) | identity
     bound = {binding["subjects"][0]["name"] for binding in of_kind(manifests, "ClusterRoleBinding")}
     assert bound == {account["metadata"]["name"]} == {pod["serviceAccountName"]}
+
+
+def test_neither_helm_nor_argo_cd_deletes_the_claim(stack):
+    [claim] = of_kind(render(stack, temporal={}), "PersistentVolumeClaim")
+    assert claim["metadata"]["annotations"] == {
+        "helm.sh/resource-policy": "keep",
+        "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
+    }
 
 
 def test_the_pod_takes_the_workers_values_and_can_use_an_existing_claim(stack):
@@ -118,7 +126,6 @@ async def test_the_pages_install_gives_working_controllers_and_its_move_keeps_th
         assert result.returncode != 0
         return result.stderr
 
-    assert f"scale deployment/longwatch -n {home} --replicas=0" in await refusal("temporal.address=a:1")
     await follow(moving)
     names = [each["metadata"]["name"] for each in await kube.list(DEPLOYMENT, home)]
     assert names == ["longwatch-watcher", "longwatch-worker"]

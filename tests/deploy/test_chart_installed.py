@@ -8,9 +8,9 @@ import pytest
 
 from longwatch.kube import POD, SECRET, Forbidden, Kube
 from longwatch.testing import eventually
+from tests.controllers.cordon.objects import disruption_target, last_eviction, set_cordon
 from tests.deploy.gateway import SERVER_NAME, Authority, Gateway
 from tests.deploy.helpers import CHART, fetch, helm, kubeconfig_of, new_namespace
-from tests.support.eviction import disruption_target, last_eviction, set_cordon
 
 API_KEY = "societiessit0012"
 

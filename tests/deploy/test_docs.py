@@ -18,13 +18,13 @@ from longwatch.controllers.skyhook import rules as skyhook
 from longwatch.controllers.surge import surge
 from longwatch.controllers.surge.rules import marks as surge_marks
 from longwatch.controllers.surge.rules import objects as surge_objects
-from longwatch.core.operations import operation_id
 from longwatch.core.wire import RECONCILE, SUSPEND
+from longwatch.core.wire.operations import operation_id
 from longwatch.kube import DEPLOYMENT, NAMESPACE, NODE
-from longwatch.local import processes
+from longwatch.process import children
 from longwatch.testing import eventually
+from tests.controllers.surge.objects import deployment
 from tests.support.processes import ROOT
-from tests.support.surge import deployment
 
 DEPLOYING = (ROOT / "docs" / "deploying.md").read_text()
 THEIRS = "example.com/theirs"
@@ -57,9 +57,7 @@ def follow(stack, tmp_path):
     async def run(text):
         script = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
         options = {"env": stack.env() | {"PATH": path}, "input": "", "timeout": 200}
-        result = await asyncio.to_thread(
-            processes.run, ["sh", "-ec", f"cd '{tmp_path}'\n{script}"], **options
-        )
+        result = await asyncio.to_thread(children.run, ["sh", "-ec", f"cd '{tmp_path}'\n{script}"], **options)
         assert result.returncode == 0, result.stderr
         return result.stdout
 

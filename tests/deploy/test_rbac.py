@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from longwatch import Controller, Right, Settings, Watch
 from longwatch.cli import longwatch
-from longwatch.cli.choosing import find_controllers
+from longwatch.cli.common.controllers import find_controllers
 from longwatch.client.visibility import open_keys
 from longwatch.controllers.cordon import cordon
 from longwatch.controllers.eviction import ENABLE
@@ -17,6 +17,7 @@ from longwatch.process.connections import ClusterChoice
 from longwatch.process.endpoints import BindAddress
 from longwatch.testing import Harness, eventually
 from longwatch.watching import feeds
+from tests.controllers.cordon.objects import disruption_target, set_cordon
 from tests.deploy.helpers import (
     SERVICE_ACCOUNT,
     documents,
@@ -28,7 +29,6 @@ from tests.deploy.helpers import (
     readiness,
     serving,
 )
-from tests.support.eviction import disruption_target, set_cordon
 from tests.support.proxy import Proxy
 
 
@@ -64,6 +64,10 @@ narrow = Controller(
 NARROW = "tests.deploy.test_rbac:narrow"
 
 
+def records_in(namespace):
+    return {(namespace, "leases", None, verb) for verb in ("get", "list", "create", "patch", "delete")}
+
+
 def granted(*flags, controllers=OWN):
     return {grant[:1] + grant[2:] for grant in grants(documents(rbac("--controllers", controllers, *flags)))}
 
@@ -75,6 +79,7 @@ def test_a_right_can_be_limited_to_a_namespace_and_to_names(flags, home, scope):
     assert granted("--process", "worker", *flags, controllers=NARROW) == {
         ("vault", "secrets", "token", "get"),
         (home, "pods", None, "create"),
+        *records_in("default"),
         *((scope, "configmaps", name, "get") for name in "ab"),
         *((None, "namespaces", name, "get") for name in ("kube-system", "vault")),
     }
@@ -97,6 +102,7 @@ def test_the_watcher_gets_its_watches_the_worker_its_rights_and_run_both():
         (None, "namespaces", None, "create"),
         (None, "nodes", None, "get"),
         (None, "pods/status", None, "patch"),
+        *records_in("default"),
     }
     assert granted("--process", "watcher") == {identity, *watcher}
     assert granted("--process", "worker") == {identity, *worker}
@@ -116,18 +122,24 @@ def test_a_limited_instance_gets_roles_and_only_its_own_namespace_objects():
         (None, "namespaces", "kube-system", "get"),
         (None, "namespaces", None, "create"),
         (None, "nodes", None, "get"),
+        *records_in("default"),
         *within("a"),
         *within("b"),
     }
 
 
 def test_names_that_look_like_numbers_or_booleans_reach_kubectl_as_text(stack):
-    printed = rbac("--controllers", "cordon", "--namespaces", "1e3,y,no,0o7")
+    printed = rbac("--controllers", "cordon", "--namespaces", "1e3,y,no,0o7", "--state-namespace", "y")
     names = "jsonpath={.metadata.namespace} "
     result = stack.kubectl(
         "create", "--dry-run=client", "--validate=false", "-f-", "-o", names, input=printed
     )
     assert result.stdout.split() == ["1e3", "y", "no", "0o7"]
+
+
+def test_records_are_kept_in_the_service_accounts_namespace_unless_a_flag_names_another():
+    assert records_in("ops") < granted("--service-account", "ops:worker")
+    assert records_in("state") < granted("--service-account", "ops:worker", "--state-namespace", "state")
 
 
 def test_a_service_account_without_its_namespace_is_refused():

@@ -4,10 +4,11 @@ import json
 import pytest
 from temporalio.worker import Worker
 
-from longwatch.cli.service import Service, ServiceOptions
 from longwatch.controllers.cordon import cordon
-from longwatch.process.connections import Misconfigured, NotUp, connect_temporal, until_up
+from longwatch.process.connections import connect_temporal, until_up
 from longwatch.process.endpoints import BindAddress
+from longwatch.process.errors import Misconfigured, NotUp
+from longwatch.service import Service, ServiceOptions
 from tests.deploy.gateway import Authority, Gateway
 from tests.deploy.helpers import readiness
 

@@ -21,7 +21,7 @@ def unmentioned(names, text):
     return [name for name in names if not name.startswith("_") and not re.search(rf"\b{name}\b", code)]
 
 
-@pytest.mark.parametrize("name", ["tutorial.md", "writing-controllers.md", "plugin.md"])
+@pytest.mark.parametrize("name", ["tutorial.md", "writing-controllers.md", "plugin.md", "postgres.md"])
 def test_every_python_block_is_taken_from_an_example(name):
     sources = [path.read_text() for path in (ROOT / "examples").rglob("*.py")]
     blocks = re.findall(r"```python\n(.*?)```", page(name), re.S)

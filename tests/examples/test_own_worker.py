@@ -13,10 +13,16 @@ from temporalio.worker import Worker
 from examples.canary.canary import controller as canary
 from examples.own_worker.encryption import ENCRYPTED, encrypting
 from longwatch import Again, Controller, LongwatchPlugin, Watch
-from longwatch.client.remote import request_pass
+from longwatch.client.keys import request_pass
 from longwatch.kube import CONFIG_MAP, NODE
 from longwatch.testing import eventually
-from tests.support.eviction import create_autoscaler, create_budget, create_pod, last_eviction, set_cordon
+from tests.controllers.cordon.objects import (
+    create_autoscaler,
+    create_budget,
+    create_pod,
+    last_eviction,
+    set_cordon,
+)
 from tests.support.processes import ROOT
 
 KEY = Fernet.generate_key().decode()

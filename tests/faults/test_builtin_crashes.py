@@ -6,10 +6,15 @@ The sets below name the kinds of write after which a worker was stopped.
 
 import pytest
 
-from tests.support.cloudmap import world  # noqa: F401
-from tests.support.lives import ClusterProfileLife, CordonLife, SkyhookLife, SurgeLife
-from tests.support.lives_outside import CloudMapLife, IntentLife, bench, cloud_bench  # noqa: F401
-from tests.support.mortal_workers import cut_off, killed
+from tests.controllers.cloudmap.objects import world  # noqa: F401
+from tests.faults.mortal_workers import cut_off, killed
+from tests.faults.scenarios import ClusterProfileScenario, CordonScenario, SkyhookScenario, SurgeScenario
+from tests.faults.scenarios_outside import (
+    CloudMapScenario,
+    IntentScenario,
+    bench,  # noqa: F401
+    cloud_bench,  # noqa: F401
+)
 
 pytestmark = pytest.mark.parametrize(
     "worker",
@@ -20,20 +25,23 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
-async def crash_points(on, life, worker):
-    writes = await on.crash_after_each_write(life, worker)
+async def crash_points(on, scenario, worker):
+    writes = await on.crash_after_each_write(scenario, worker)
     print(f"stopped after {len(writes)} writes:", *writes, sep="\n")
     return {write.what.rsplit(" ", 1)[0] for write in writes}
 
 
 @pytest.mark.slow
 async def test_cordon_survives_a_crash_after_each_write(bench, worker):  # noqa: F811
-    assert await crash_points(bench, CordonLife, worker) == {"patch pods/status", "patch evictionautoscalers"}
+    assert await crash_points(bench, CordonScenario, worker) == {
+        "patch pods/status",
+        "patch evictionautoscalers",
+    }
 
 
 @pytest.mark.slow
 async def test_surge_survives_a_crash_after_each_write(bench, worker):  # noqa: F811
-    assert await crash_points(bench, SurgeLife, worker) == {
+    assert await crash_points(bench, SurgeScenario, worker) == {
         *(f"{verb} evictionautoscalers" for verb in ("create", "patch", "delete")),
         "patch evictionautoscalers/status",
         "patch deployments",
@@ -44,12 +52,12 @@ async def test_surge_survives_a_crash_after_each_write(bench, worker):  # noqa: 
 
 @pytest.mark.slow
 async def test_skyhook_survives_a_crash_after_each_write(bench, worker):  # noqa: F811
-    assert await crash_points(bench, SkyhookLife, worker) == {"patch nodes", "create events"}
+    assert await crash_points(bench, SkyhookScenario, worker) == {"patch nodes", "create events"}
 
 
 @pytest.mark.slow
 async def test_cloudmap_survives_a_crash_after_each_write(cloud_bench, worker):  # noqa: F811
-    assert await crash_points(cloud_bench, CloudMapLife, worker) == {
+    assert await crash_points(cloud_bench, CloudMapScenario, worker) == {
         "patch virtualnodes",
         "patch pods/status",
         "CreateService",
@@ -62,12 +70,12 @@ async def test_cloudmap_survives_a_crash_after_each_write(cloud_bench, worker): 
 
 @pytest.mark.slow
 async def test_intent_survives_a_crash_after_each_delivery(bench, worker):  # noqa: F811
-    assert await crash_points(bench, IntentLife, worker) == {"plan_intent", "create events"}
+    assert await crash_points(bench, IntentScenario, worker) == {"plan_intent", "create events"}
 
 
 @pytest.mark.slow
 async def test_clusterprofile_survives_a_crash_after_each_write(bench, worker):  # noqa: F811
-    assert await crash_points(bench, ClusterProfileLife, worker) == {
+    assert await crash_points(bench, ClusterProfileScenario, worker) == {
         *(f"{verb} clusterprofiles" for verb in ("create", "patch", "delete")),
         "patch clusterprofiles/status",
     }

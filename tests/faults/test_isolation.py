@@ -16,7 +16,7 @@ from longwatch.activities import context
 from longwatch.kube import CONFIG_MAP
 from longwatch.testing import eventually
 from longwatch.worker import WORKER_OPTIONS
-from longwatch.workflows import loop
+from longwatch.workflows.key import loop
 from tests.support.copier import SOURCE, copier
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from longwatch.kube import NAMESPACE, POD, POD_DISRUPTION_BUDGET, Forbidden, is_terminating
-from longwatch.kube.reader import Read
+from longwatch.kube.reading import Read
 from longwatch.testing import eventually
 from tests.kube.objects import POD_SPEC, named, observed
 

@@ -7,6 +7,7 @@ import pytest
 
 from longwatch.kube import NODE, POD, Kind, annotations_of, is_condition_true, is_terminating
 from longwatch.local.kubelet import PodRule
+from longwatch.local.kubelet.nodes import NOTICE_SECONDS, REBOOT
 from longwatch.testing import eventually
 
 JOB = Kind("batch/v1", "Job", "jobs")
@@ -145,29 +146,58 @@ async def test_a_deleted_pod_takes_its_time_but_no_more_than_its_grace_period(ku
     await work.gone("patient")
 
 
-async def test_a_container_that_reboots_its_node_is_killed_and_succeeds_afterwards(kube, nodes, work):
-    before = await kube.get(NODE, work.node)
-    await nodes.direct(work.node, PodRule(labels={"app": "reboot"}, container="first", reboot=True))
-    await nodes.set_reboot_seconds(work.node, math.inf)
-    await work.pod("web")
-    await work.reaches("web", "Running", 0, 0, "running")
-    await work.job("reboot", "OnFailure")
-
-    await work.reaches("reboot", "Pending", 143, "PodInitializing", "PodInitializing")
-    assert not is_condition_true(await work.reaches("web", "Running", 0, 0, 143), "Ready")
-
-    async def node_is(ready, taints):
+@pytest.mark.parametrize(
+    ("kind", "ready", "phase", "agent", "last_code"),
+    [
+        ("plain", "True", "Pending", "running", 255),
+        ("graceful", "False", "Failed", 143, None),
+        ("graceful-unreported", "False", "Pending", "running", 143),
+        ("slow-shutdown", "True", "Pending", 1, 1),
+        ("delayed", "True", "Running", 0, None),
+    ],
+)
+async def test_each_kind_of_reboot_shows_as_it_does_on_a_real_node(
+    kube, nodes, namespace, kind, ready, phase, agent, last_code
+):
+    async def node_is(status, *taints):
         node = await kube.get(NODE, work.node)
-        assert is_condition_true(node, "Ready") == ready
-        assert {taint["key"] for taint in node["spec"].get("taints", ())} == taints
-        return node["status"]["nodeInfo"]["bootID"]
+        assert node["status"]["conditions"][0]["status"] == status
+        assert {taint["key"].rpartition("/")[2] for taint in node["spec"].get("taints", ())} == {*taints}
+        return node
 
-    down = await eventually(lambda: node_is(False, {"node.kubernetes.io/not-ready"}))
+    async def is_down():
+        return annotations_of(await kube.get(NODE, work.node)).get(REBOOT, "").startswith("down")
+
+    rule = PodRule(container="first", reboot=True)
+    added = await nodes.add(rules=[rule], reboot_kind=kind, reboot_seconds=math.inf, shutdown_seconds=0.5)
+    work = Work(kube, namespace, added)
+    await work.pod("agent", "OnFailure")
+    await eventually(is_down)
+    [pod] = await work.pods("agent")
+    assert (pod["status"]["phase"], states(pod)[0]) == (phase, agent)
+    down = await eventually(lambda: node_is(ready, *["not-ready"] * (ready == "False")))
+
+    await kube.patch(NODE, work.node, None, {"metadata": {"annotations": {NOTICE_SECONDS: "0"}}})
+    await eventually(lambda: node_is("Unknown", "unreachable"))
     await nodes.set_reboot_seconds(work.node, 0)
-    assert await eventually(lambda: node_is(True, set())) != down == before["status"]["nodeInfo"]["bootID"]
-    [pod] = await work.job_ends("reboot", "Complete")
-    assert statuses(pod)[0]["restartCount"] == 1
-    assert is_condition_true(await work.reaches("web", "Running", 0, 0, "running"), "Ready")
+    back = await eventually(lambda: node_is("True"))
+    assert back["status"]["nodeInfo"]["bootID"] != down["status"]["nodeInfo"]["bootID"]
+    if last_code:
+        first = statuses(await work.reaches("agent", "Running", 0, 0, "running"))[0]
+        assert (first["restartCount"], first["lastState"]["terminated"]["exitCode"]) == (1, last_code)
+    assert await nodes.reboots(work.node) == 1
+
+
+async def test_the_host_keeps_the_folders_and_markers_that_containers_leave(nodes, work):
+    needs = PodRule(container="second", needs="/var/lib/package")
+    await nodes.direct(work.node, needs)
+    await work.pod("early", "Never")
+    await work.reaches("early", "Failed", 0, 1, "PodInitializing")
+    agent = PodRule(container="first", creates="/var/lib/package", reboot=True, reboot_marker="rebooted")
+    await nodes.direct(work.node, needs, agent)
+    for name in ("first-try", "second-try"):
+        await work.pod(name)
+        await work.reaches(name, "Running", 0, 0, "running")
     assert await nodes.reboots(work.node) == 1
 
 

@@ -12,11 +12,11 @@ import boto3
 import pytest
 
 from longwatch.kube import CONFIG_MAP, NODE, POD, Forbidden, Kube
-from longwatch.local.binaries import find_binary, user_cache
 from longwatch.local.definitions import OWN_CRDS, read_crds
 from longwatch.local.errors import StackError
 from longwatch.local.kubelet import node
 from longwatch.local.stack import Stack
+from longwatch.process.binaries import find_binary, user_cache
 from longwatch.testing import eventually
 
 pytestmark = pytest.mark.slow

@@ -33,6 +33,21 @@ tests:
     promql_expr_test:
       - {expr: 'count_over_time(ALERTS{alertstate="firing"}[1h])', eval_time: 1h, exp_samples: []}
 
+  - name: a worker waits for another Temporal for longer than a takeover
+    interval: 1m
+    input_series:
+      - {series: 'longwatch_worker_blocked{job="longwatch-metrics", cause="another_temporal"}', values: 1+0x20}
+      - {series: 'longwatch_worker_blocked{job="longwatch-metrics", cause="no_records"}', values: 0+0x20}
+    alert_rule_test:
+      - {alertname: LongwatchWorkerBlocked, eval_time: 4m}
+      - alertname: LongwatchWorkerBlocked
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: longwatch-metrics, cause: another_temporal}
+            exp_annotations:
+              summary: Another Temporal drives this instance, or its workers cannot keep records.
+              description: The workers' log and `longwatch get` say more about another_temporal.
+
   - name: the processes go away, while those of another instance stay
     interval: 1m
     input_series:

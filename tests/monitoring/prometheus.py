@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 import aiohttp
 import yaml
 
-from longwatch.local import processes
-from longwatch.local.binaries import find_binary
+from longwatch.process import children
+from longwatch.process.binaries import find_binary
 from longwatch.testing import eventually
 from tests.deploy.helpers import CHART, fetch
 
@@ -39,7 +39,7 @@ def promtool(*arguments):
     """conda-forge's Prometheus does not include it."""
     path = shutil.which("promtool")
     assert path, "found no promtool on PATH: it is in Prometheus's releases, and .ci/run takes Debian's"
-    result = processes.run([path, *arguments], env={}, timeout=120)
+    result = children.run([path, *arguments], env={}, timeout=120)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -75,6 +75,6 @@ async def running_prometheus(folder, port, *, groups, job, labels, scraped_ports
     async def is_ready():
         return (await fetch(port, "/-/ready"))[0] == 200
 
-    with processes.Child(command, cwd=folder, env={}, stderr=subprocess.STDOUT):
+    with children.Child(command, cwd=folder, env={}, stderr=subprocess.STDOUT):
         await eventually(is_ready, 60)
         yield Prometheus(port)

@@ -6,11 +6,11 @@ import pytest
 
 from longwatch.kube import CONFIG_MAP
 from longwatch.testing import eventually
+from tests.controllers.rollout.fleet import Fleet, fail
+from tests.controllers.rollout.history import NODEWRIGHT, SKYHOOK
 from tests.deploy.test_chart import of_kind, render
+from tests.monitoring.monitored import LABEL, Chore, wish
 from tests.monitoring.prometheus import DASHBOARD, TARGETS, grouping_labels, running_prometheus, selectors_in
-from tests.support.monitored import LABEL, Chore, wish
-from tests.support.rollout_fleet import Fleet, fail
-from tests.support.rollout_history import NODEWRIGHT, SKYHOOK
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +35,7 @@ async def test_every_query_finds_its_series_and_real_trouble_raises_its_alerts(
     await add_a_nodewright(kube, fleet)
     await wish(kube, namespace, a="idle", b="failing", c="stalled", d="operating")
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in fleet.settings.items()]
-    flags.append("--controllers=rollout,tests.support.monitored:moods")
+    flags.append("--controllers=rollout,tests.monitoring.monitored:moods")
     watcher, worker = (
         processes.spawn(half, *flags, f"--metrics-bind-address=127.0.0.1:{ports[half]}")
         for half in ("watcher", "worker")

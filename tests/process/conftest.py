@@ -1,1 +1,1 @@
-from tests.deploy.conftest import embedded_port, node, ports, stack_environment  # noqa: F401
+from tests.deploy.conftest import node, stack_environment  # noqa: F401

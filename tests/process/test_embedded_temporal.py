@@ -1,19 +1,24 @@
 """`longwatch run --embedded-temporal`. Each test has a server of its own, beside the stack's."""
 
 import asyncio
+import itertools
 import json
 import os
+import shlex
 import signal
+import sys
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 from temporalio.client import Client
+from temporalio.service import RPCError
 
 from longwatch.cli import longwatch
-from longwatch.cli.embedded import DATABASE, UNFINISHED, EmbeddedTemporal
-from longwatch.process.connections import Misconfigured
+from longwatch.process.embedded import DATABASE, UNFINISHED, EmbeddedTemporal
+from longwatch.process.errors import Misconfigured
 from longwatch.testing import Harness, eventually
 from tests.deploy.helpers import fetch, readiness
 from tests.support.procedures import WHOLE, Procedures
@@ -113,7 +118,7 @@ async def test_waits_and_timers_survive_the_death_of_the_server_and_of_the_proce
 
 @pytest.mark.server
 @pytest.mark.slow
-async def test_after_the_move_to_a_temporal_service_keys_come_back_and_operations_start_from_the_top(
+async def test_after_the_move_to_a_temporal_service_keys_come_back_and_what_was_running_starts_from_the_top(
     stack, embedded, processes, harness
 ):
     process, fleet = await embedded.start()
@@ -130,8 +135,79 @@ async def test_after_the_move_to_a_temporal_service_keys_come_back_and_operation
     fleet.harness = harness
     await processes.start("run", *fleet.flags)
     await fleet.open("wn")
-    await fleet.key_sees(done="wn")
+    await fleet.key_sees(done="wn", timeout=60)
     assert [await fleet.steps(item) for item in "dwn"] == [WHOLE, ["begin", *WHOLE], WHOLE]
+
+
+@pytest.fixture
+def small_volume(processes, folder, tmp_path):
+    """Mounts a tmpfs of a given size on each process's folder, in a user namespace, which takes no root."""
+
+    def small_volume(size):
+        folder.mkdir()
+        mount = f'mount -t tmpfs -o size={size} tmpfs {shlex.quote(str(folder))} && exec "$0" "$@"'
+        command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, sys.executable]
+        processes.python = tmp_path / "python"
+        processes.python.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+        processes.python.chmod(0o700)
+
+    return small_volume
+
+
+def fill(file):
+    with pytest.raises(OSError, match="No space left"):
+        file.write_bytes(bytes(32 * 2**20))
+
+
+async def write_until_refused(client):
+    """SQLite writes over its old write-ahead log before it asks for more room."""
+    for size in (2**18, 1):
+        with suppress(RPCError):
+            for number in itertools.count():
+                options = {"id": f"{size}-{number}", "rpc_timeout": timedelta(seconds=3)}
+                await client.start_workflow("none", "x" * size, task_queue="none", **options)
+
+
+@pytest.mark.server
+@pytest.mark.slow
+async def test_a_full_volume_fails_readiness_and_is_logged_once_and_work_goes_on_when_there_is_room(
+    embedded, small_volume, folder, ports
+):
+    small_volume("32m")
+    port = ports["probes"]
+    process, fleet = await embedded.start(
+        f"--health-probe-bind-address=127.0.0.1:{port}", f"--metrics-bind-address=127.0.0.1:{port}"
+    )
+    await fleet.want("a")
+    await fleet.waits("a")
+    filler = Path(f"/proc/{process.child.pid}/root{folder}/filler")
+    await asyncio.to_thread(fill, filler)
+    await readiness(port, 503, f"the embedded Temporal's volume is full: {folder}")
+    assert "\nlongwatch_ready 0.0\n" in (await fetch(port, "/metrics"))[1]
+
+    size_before = process.log_file.stat().st_size
+    await write_until_refused(fleet.harness.client)
+    await fleet.open("a")
+    # By then the server and the SDK have each failed many calls.
+    await process.logs("a step of an operation failed, retrying", timeout=90)
+    assert await fleet.steps("a") == ["begin"]
+    assert process.log_file.stat().st_size - size_before < 5000
+    assert len(process.lines("the embedded Temporal's volume is full")) == 1
+
+    await asyncio.to_thread(filler.unlink)
+    await readiness(port, 200)
+    assert "\nlongwatch_ready 1.0\n" in (await fetch(port, "/metrics"))[1]
+    await fleet.ran("a", WHOLE, timeout=120)
+    assert len(process.lines("the embedded Temporal's volume has room again")) == 1
+
+
+@pytest.mark.server
+@pytest.mark.slow
+async def test_a_volume_that_is_too_small_to_start_on_is_named(embedded, processes, small_volume, folder):
+    small_volume("64k")
+    result = await processes.run(*embedded.arguments)
+    assert result.returncode == 1
+    assert f"volume is full: {folder}" in result.stderr.splitlines()[-1]
 
 
 @pytest.fixture
@@ -203,7 +279,11 @@ def test_an_empty_folder_name_is_refused(settings):
 
 @pytest.mark.server
 @pytest.mark.slow
-async def test_search_attributes_are_registered_on_request_and_again_after_a_restart(embedded):
+@pytest.mark.parametrize("used_before", [False, True])
+async def test_search_attributes_are_registered_on_request_and_again_after_a_restart(embedded, used_before):
+    if used_before:
+        process, _ = await embedded.start()
+        await process.terminate()
     for item in "ab":
         process, fleet = await embedded.start("--longwatch-search-attributes=true")
         await fleet.want(item, key=item)

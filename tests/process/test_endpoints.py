@@ -9,12 +9,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from longwatch.controllers.cordon import cordon
 from longwatch.kube import NODE
-from longwatch.process.connections import ClusterChoice, Misconfigured
+from longwatch.process.connections import ClusterChoice
 from longwatch.process.endpoints import BindAddress, Endpoints, parse_bind_address
+from longwatch.process.errors import Misconfigured
 from longwatch.testing import eventually
+from tests.controllers.cordon.objects import set_cordon
 from tests.deploy.gateway import Gateway
 from tests.deploy.helpers import fetch, readiness, serving
-from tests.support.eviction import set_cordon
 from tests.support.processes import ROOT
 from tests.support.proxy import Proxy
 
@@ -23,6 +24,7 @@ MONITORING = ROOT / "docs" / "monitoring.md"
 OURS = "longwatch_(?!surge_|operation|open_operations)"
 # The tests in tests/watching see the last four move.
 MAY_STAY_AT_ZERO = {
+    "longwatch_worker_blocked",
     "longwatch_wakeups_waiting",
     "longwatch_workflow_losses_total",
     "longwatch_crds_missing",

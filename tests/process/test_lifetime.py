@@ -12,11 +12,11 @@ import pytest
 import structlog
 from temporalio.worker import Worker
 
-from longwatch.cli.service import Service, ServiceOptions
 from longwatch.controllers.cordon import cordon
 from longwatch.process.endpoints import BindAddress
 from longwatch.process.shutdown import run_until_signalled
 from longwatch.process.tasks import TaskEnded, supervise
+from longwatch.service import Service, ServiceOptions
 from longwatch.watcher import Watcher
 from tests.deploy.helpers import readiness
 from tests.support.processes import ROOT

@@ -1,11 +1,12 @@
 import json
+import re
 
 import pytest
 from structlog.testing import capture_logs
 
 from longwatch.kube import Kube
 from longwatch.process import versions
-from longwatch.process.connections import Misconfigured
+from longwatch.process.errors import Misconfigured
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,25 @@ from longwatch.process.connections import Misconfigured
 )
 def test_a_version_lacks_what_came_after_it(version, lacks):
     assert versions.missing(version, {(1, 22): "a", (1, 23): "b"}) == lacks
+
+
+@pytest.mark.parametrize(
+    ("version", "controller", "lacks"),
+    [
+        ("v1.25.3", "cordon", []),
+        ("v1.25.3", "rollout", ["podFailurePolicy", "podReplacementPolicy"]),
+        ("v1.28.9", "rollout", ["podReplacementPolicy"]),
+        ("v1.29.0", "rollout", []),
+    ],
+)
+async def test_rollout_warns_below_kubernetes_1_29(api, processes, version, controller, lacks):
+    api.fail(200, body=json.dumps({"gitVersion": version}).encode(), path="/version")
+    flags = ["--rollout-agent-image=agent:1"] if controller == "rollout" else []
+    process = processes.spawn("watcher", "--controllers", controller, "--kubeconfig", api.kubeconfig, *flags)
+    await process.logs("started")
+    warnings = process.lines("a server is older than Longwatch supports")
+    assert [each["supported_from"] for each in warnings] == ["1.29"] * bool(lacks)
+    assert re.findall(r"pod\w+Policy", str(warnings)) == lacks
 
 
 async def test_an_old_server_is_warned_about_or_refused(harness, api, monkeypatch):

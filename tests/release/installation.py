@@ -16,15 +16,15 @@ from longwatch.controllers.surge.rules.ownership import OWNERS
 from longwatch.core.keys import split_id, workflow_id
 from longwatch.kube import CONFIG_MAP, NAMESPACE, NODE, POD, POD_DISRUPTION_BUDGET, labels_of
 from longwatch.testing import Harness, eventually
-from tests.support.eviction import create_pod
-from tests.support.lives import ClusterProfileLife, CordonLife, SkyhookLife, SurgeLife
-from tests.support.lives_outside import CloudMapLife, IntentLife
+from tests.controllers.cordon.objects import create_pod
+from tests.faults.scenarios import ClusterProfileScenario, CordonScenario, SkyhookScenario, SurgeScenario
+from tests.faults.scenarios_outside import CloudMapScenario, IntentScenario
+from tests.faults.write_recorder import comparable
 from tests.support.processes import ROOT, Processes
 from tests.support.proxy import Proxy
-from tests.support.tripwire import comparable
 
 
-class LongSurgeLife(SurgeLife):
+class LongSurgeScenario(SurgeScenario):
     """Each surge gets its ready pods. Without them it would report a fault after ten cooldowns."""
 
     async def stages(self):
@@ -50,14 +50,14 @@ class LongSurgeLife(SurgeLife):
                 yield summary
 
 
-# The act in which each stage of a life begins. So surge is in mid-surge after acts 0 and 3.
+# The act in which each stage of a scenario begins. So surge is in mid-surge after acts 0 and 3.
 ACTS = {
-    CloudMapLife: (0, 1, 3, 4),
-    ClusterProfileLife: (0, 1, 2, 4),
-    CordonLife: (0, 2, 4),
-    IntentLife: (0, 2, 3, 4),
-    SkyhookLife: (0, 1, 4),
-    LongSurgeLife: (0, 0, 0, 1, 2, 3, 3, 4),
+    CloudMapScenario: (0, 1, 3, 4),
+    ClusterProfileScenario: (0, 1, 2, 4),
+    CordonScenario: (0, 2, 4),
+    IntentScenario: (0, 2, 3, 4),
+    SkyhookScenario: (0, 1, 4),
+    LongSurgeScenario: (0, 0, 0, 1, 2, 3, 3, 4),
 }
 LAST_ACT = 4
 # The user's keys, each with its controller and the state that it is in until the last act.
@@ -96,7 +96,7 @@ class Installation:
         self._bench, self._release, self._exit = bench, release, AsyncExitStack()
         self.kube, self.name = bench.kube, f"run-{uuid.uuid4().hex[:8]}"
         self.harness = _Statuses(bench.stack, bench.client)
-        self.lives = [kind(bench, self.harness, f"{self.name}-{kind.controller.name}") for kind in ACTS]
+        self.scenarios = [kind(bench, self.harness, f"{self.name}-{kind.controller.name}") for kind in ACTS]
         self.running, self._stages = {}, {}
         # By act, how often each write was made.
         self.writes = defaultdict(Counter)
@@ -108,12 +108,12 @@ class Installation:
         self.folder.mkdir()
         shutil.copy(Path(__file__).with_name("users_controllers.py"), self.folder / "mine.py")
         self._api = await self._exit.enter_async_context(Proxy(stack.kubeconfig))
-        self.namespaces = [self.name, *(life.name for life in self.lives)]
+        self.namespaces = [self.name, *(scenario.name for scenario in self.scenarios)]
         for name in self.namespaces:
             await self.kube.create(NAMESPACE, {"metadata": {"name": name}})
-        for life in self.lives:
-            self._exit.push_async_callback(life.close)
-            self._stages[life] = life.stages()
+        for scenario in self.scenarios:
+            self._exit.push_async_callback(scenario.close)
+            self._stages[scenario] = scenario.stages()
         self._exit.push_async_callback(self.harness._close)
         self.old = self._commands("old", "", python=self._release.python)
         self.new = self._commands("new", str(ROOT))
@@ -130,7 +130,7 @@ class Installation:
 
     async def start(self, name):
         """Start `longwatch run` with flags of 0.1.0. `name` begins with "old" or "new"."""
-        flags = CloudMapLife.settings | {
+        flags = CloudMapScenario.settings | {
             "controllers": CONTROLLERS,
             "namespaces": ",".join(self.namespaces),
             "kubeconfig": self._api.kubeconfig,
@@ -150,24 +150,28 @@ class Installation:
 
     async def begin(self, process):
         """Play the first act, which leaves a key in each state."""
-        summaries = await asyncio.gather(*(anext(self._stages[life]) for life in self.lives))
+        summaries = await asyncio.gather(*(anext(self._stages[scenario]) for scenario in self.scenarios))
         await self._put("gate", {"backing-off": "", "asleep": ""})
         for name in USERS_KEYS:
             await self._order(name, "" if name == "faulty" else "Ann")
         await self.start(process)
-        await asyncio.gather(*(life.reaches(s) for life, s in zip(self.lives, summaries, strict=True)))
+        await asyncio.gather(
+            *(scenario.reaches(s) for scenario, s in zip(self.scenarios, summaries, strict=True))
+        )
         await self._has_notes(suspended=["Hi, Ann"])
         await self._suspend_in_a_later_run()
         await self._order("suspended", "Bob")
         await self.play(0)
 
     async def play(self, act):
-        await asyncio.gather(self._play_users(act), *(self._play_life(life, act) for life in self.lives))
+        await asyncio.gather(
+            self._play_users(act), *(self._play_scenario(scenario, act) for scenario in self.scenarios)
+        )
         await self._at_rest()
         self.writes[act] += self.take_writes()
 
     async def open_keys(self):
-        """Each as (controller, key). There are more than the lives' own, since cordon and surge overlap."""
+        """Each as (controller, key). There are more than the scenarios', since cordon and surge overlap."""
         query = f"TaskQueue = '{self.harness.instance}' AND ExecutionStatus = 'Running'"
         listed = {split_id(each.id)[1:] async for each in self.harness.client.list_workflows(query)}
         # A listing lags, and can miss a key that is continuing as new.
@@ -214,9 +218,9 @@ class Installation:
             self._api.requests.remove(request)
             if request.status is None or request.status < 300:
                 (self.reports.add if _is_a_report(request) else writes.append)(_describe(request, self.name))
-        for life in self.lives:
-            writes += [f"{write.what} {write.body}" for write in life.wire.writes]
-            life.wire.writes = []
+        for scenario in self.scenarios:
+            writes += [f"{write.what} {write.body}" for write in scenario.wire.writes]
+            scenario.wire.writes = []
         cloud = self._bench.cloud.world
         return Counter(write.replace(cloud.namespace, "*").replace(cloud.cloud_id, "*") for write in writes)
 
@@ -226,10 +230,12 @@ class Installation:
             notes[labels_of(each)["note"]].append(each["data"]["text"])
         return {name: sorted(texts) for name, texts in notes.items()}
 
-    async def _play_life(self, life, act):
-        acts = ACTS[type(life)]
+    async def _play_scenario(self, scenario, act):
+        acts = ACTS[type(scenario)]
         for _ in range(acts[1:].count(act)):
-            await life.reaches(await anext(self._stages[life]), gone=act == LAST_ACT and life.ends)
+            await scenario.reaches(
+                await anext(self._stages[scenario]), gone=act == LAST_ACT and scenario.ends
+            )
 
     async def _play_users(self, act):
         await self._order("idle", f"guest {act}")

@@ -159,7 +159,8 @@ def _type(annotation):
     if isinstance(annotation, str | typing.ForwardRef):
         return getattr(annotation, "__forward_arg__", annotation)
     if origin is typing.Literal:
-        return f"Literal[{', '.join(map(repr, arguments))}]"
+        # The formatter checks the page's code, and wants double quotes.
+        return f"Literal[{', '.join(map(repr, arguments))}]".replace("'", '"')
     if origin in (typing.Union, type(int | str)):
         return " | ".join(map(_type, arguments))
     if origin:

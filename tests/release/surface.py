@@ -16,18 +16,19 @@ from temporalio import workflow
 import longwatch.controllers
 from longwatch import Controller
 from longwatch.cli import longwatch as command_line
-from longwatch.cli.listing import _as_json as key_as_json
-from longwatch.client.dryrun import DryRun
-from longwatch.client.operations import STATES, Seen
-from longwatch.client.overview import ListedKey
+from longwatch.cli.get import _as_json as key_as_json
+from longwatch.client.listing import ListedKey
+from longwatch.client.operations import Seen
 from longwatch.client.replay import Replayed
-from longwatch.controllers.rollout.rules.preview import Preview
-from longwatch.controllers.rollout.rules.progress import Progress as RolloutProgress
+from longwatch.controllers.rollout.rules.status.preview import Preview
+from longwatch.controllers.rollout.rules.status.progress import Progress as RolloutProgress
 from longwatch.core.declaration import key_shape
-from longwatch.core.operations import OperationListing
-from longwatch.core.wire import Cause, Fault, KeyState, Listing, PassRecord, Progress
-from longwatch.workflows import operation_report, report
-from longwatch.workflows.stock import workflow_class
+from longwatch.core.wire.keys import Cause, Fault, KeyState, Listing, PassProgress, PassRecord
+from longwatch.core.wire.operations import OPERATION_STATES, OperationListing
+from longwatch.dry_run.engine import DryRun
+from longwatch.workflows.key import status as report
+from longwatch.workflows.key.workflow import workflow_class
+from longwatch.workflows.operation import status as operation_report
 from tests.support.processes import ROOT
 
 PINNED = Path(__file__).with_name("surface.txt")
@@ -69,13 +70,25 @@ def describe():
     return "\n".join(lines) + "\n"
 
 
+def models_without_their_last_optional_fields():
+    """A model's line shows no defaults, so `extends` cannot tell that a new field is optional."""
+    for name, value in public_names():
+        if inspect.isclass(value) and issubclass(value, pydantic.BaseModel):
+            fields = dict(value.model_fields)
+            while fields and not fields.popitem()[1].is_required():
+                yield f"{name}({', '.join(fields)})"
+
+
 def extends(new, pinned):
-    """Whether the line `new` is `pinned`, or `pinned` with more optional arguments."""
+    """Whether the line `new` is `pinned`, or `pinned` with more arguments that are optional."""
     old_parts, new_parts = (re.fullmatch(r"([^(]*)\((.*)\)( async|)", line) for line in (pinned, new))
     if not old_parts or not new_parts or old_parts.group(1, 3) != new_parts.group(1, 3):
         return new == pinned
     # Commas inside a default's own parentheses separate nothing.
     old, now = (re.findall(r"(?:[^, (]|\([^)]*\))+", parts[2]) for parts in (old_parts, new_parts))
+    # An argument may gain a default, and `*more` may take the place of a bare star.
+    now = [part.partition("=")[0] if part.partition("=")[0] in old else part for part in now]
+    now = ["*" if re.fullmatch(r"\*\w+", part) and "*" in old else part for part in now]
     # A controller's settings are passed by name.
     positional = [] if old_parts[1].endswith("settings") else old[: [*old, "*"].index("*")]
     added = set(now) - set(old) - {"*"}
@@ -105,8 +118,8 @@ def _shape(value):
 def _commands(group, path):
     for name in group.list_commands(None):
         command = group.get_command(None, name)
-        # Parsing adds the controllers' own flags.
-        command.make_context(name, [], resilient_parsing=True)
+        # Parsing --help adds the flags of every built-in.
+        command.make_context(name, ["--help"], resilient_parsing=True)
         for parameter in command.params:
             names = (
                 " ".join(parameter.opts) if isinstance(parameter, click.Option) else parameter.name.upper()
@@ -131,7 +144,7 @@ def _operations():
         for operation in getattr(longwatch.controllers, name).operations:
             yield f"operation {operation.__name__}: {workflow._Definition.must_from_class(operation).name}"
             yield from (f"operation {line}" for line in _messages(operation))
-    yield from (f"operation state {state}" for state in STATES)
+    yield from (f"operation state {state}" for state in OPERATION_STATES)
 
 
 def _documents():
@@ -140,9 +153,9 @@ def _documents():
     key = ListedKey("instance", "", "", Listing("", running_since=1), "remedy")
     return {
         "status": _full_status(),
-        "operation status": operation_report.status(operation, [_sample(operation_report.FinishedStep)]),
+        "operation status": operation_report.status_of(operation, [_sample(operation_report.FinishedStep)]),
         "json of get": key_as_json(key, True),
-        "json of operations": Seen("", operation, True, 0).as_json(),
+        "json of operations": Seen("", operation, True, 0, "run").as_json(),
         "json of plan": dataclasses.asdict(_sample(DryRun)),
         "json of replay": dataclasses.asdict(_sample(Replayed)),
         "json of rollout preview": dataclasses.asdict(_sample(Preview)),
@@ -165,8 +178,8 @@ def _sample(hint):
 def _full_status():
     causes = [Cause("event")]
     state = KeyState(pending=causes, faults=[Fault("", "", "")], recent=[PassRecord(1, 0, 0, causes, "done")])
-    state.running = Progress(causes)
-    return report.status("", "", state, None)
+    state.running = PassProgress(causes)
+    return report.status_of("", "", state, None)
 
 
 def _paths(value, prefix=""):

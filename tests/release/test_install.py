@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from longwatch.kube import CONFIG_MAP
-from longwatch.local.processes import Child
+from longwatch.process.children import Child
 from longwatch.testing import eventually
 from tests.release.installing import pip, run
 from tests.support.processes import ROOT

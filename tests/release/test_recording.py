@@ -9,20 +9,24 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from longwatch import Gone, Stalled
-from longwatch.activities import traffic
 from longwatch.controllers.rollout.operation import UpdateNode
 from longwatch.core.keys import workflow_id
-from longwatch.core.operations import operation_id
+from longwatch.core.wire.operations import operation_id
 from longwatch.kube import CONFIG_MAP, POD
 from longwatch.testing import eventually
+from tests.controllers.cloudmap.objects import world  # noqa: F401
+from tests.controllers.rollout.fleet import REBOOT, Fleet, hold, package
+from tests.controllers.rollout.history import NODEWRIGHT, SKYHOOK
+from tests.faults.scenarios import ClusterProfileScenario, CordonScenario, SkyhookScenario, SurgeScenario
+from tests.faults.scenarios_outside import (
+    CloudMapScenario,
+    IntentScenario,
+    bench,  # noqa: F401
+    cloud_bench,  # noqa: F401
+)
+from tests.release.recorded import UsersWorkflow, act, read_data
 from tests.release.users_operation import SLEEP, STEPS, WAIT, OperatingWorkflow, UsersOperation
 from tests.release.versions import HISTORIES, VERSION
-from tests.support.cloudmap import world  # noqa: F401
-from tests.support.lives import ClusterProfileLife, CordonLife, SkyhookLife, SurgeLife
-from tests.support.lives_outside import CloudMapLife, IntentLife, bench, cloud_bench  # noqa: F401
-from tests.support.recorded import UsersWorkflow, act, read_data
-from tests.support.rollout_fleet import REBOOT, Fleet, hold, package
-from tests.support.rollout_history import NODEWRIGHT, SKYHOOK
 
 pytestmark = pytest.mark.record
 
@@ -31,18 +35,26 @@ WINDOW = timedelta(seconds=1)
 
 
 @pytest.mark.parametrize(
-    "kind", [CloudMapLife, ClusterProfileLife, CordonLife, IntentLife, SkyhookLife, SurgeLife]
+    "kind",
+    [
+        CloudMapScenario,
+        ClusterProfileScenario,
+        CordonScenario,
+        IntentScenario,
+        SkyhookScenario,
+        SurgeScenario,
+    ],
 )
 async def test_record_a_built_in(cloud_bench, kind):  # noqa: F811
-    async with cloud_bench.born(kind) as life:
-        life.controller, stages = replace(life.controller, window=WINDOW), life.stages()
+    async with cloud_bench.set_up(kind) as scenario:
+        scenario.controller, stages = replace(scenario.controller, window=WINDOW), scenario.stages()
         summary = await anext(stages)
-        await life.begin()
-        await life.reaches(summary)
-        first_run = await disturb(life.harness, life.controller, life.key, life.api)
-        for number in range(2, life.length + 1):
-            await life.reaches(await anext(stages), gone=life.ends and number == life.length)
-        await save(life.harness, life.controller, life.key, first_run)
+        await scenario.begin()
+        await scenario.reaches(summary)
+        first_run = await disturb(scenario.harness, scenario.controller, scenario.key, scenario.api)
+        for number in range(2, scenario.length + 1):
+            await scenario.reaches(await anext(stages), gone=scenario.ends and number == scenario.length)
+        await save(scenario.harness, scenario.controller, scenario.key, first_run)
 
 
 async def test_record_the_function_form(api, harness, script):
@@ -163,7 +175,7 @@ async def test_record_a_rollout(stack, kube, nodes, harness, namespace, processe
 
         await set_options(window=closed)
         await fleet.direct(one)
-        await reach(one, "Wait for the window")
+        await reach(one, "Wait for the gates")
         await set_options(window=None)
         await reach(one, "Wait for protected pods")
         await kube.delete(POD, "training", fleet.apps)
@@ -192,31 +204,12 @@ async def test_record_an_interrupt_that_follows_its_stage(stack, kube, nodes, ha
         [node] = await fleet.add_nodes(1, hold("config"))
         await fleet.create(packages={"kernel": package(interrupt=REBOOT)})
         await harness.start(fleet.controller)
-        await harness.operation(UpdateNode, f"demo/{node}", "running", step="Wait for config of kernel")
+        await harness.operation(UpdateNode, f"demo/{node}", "running", step="Config kernel")
         key = harness.client.get_workflow_handle(workflow_id(harness.instance, "rollout", "all"))
         first_run = (await key.describe()).raw_info.first_run_id
         await fleet.release()
         await harness.operation(UpdateNode, f"demo/{node}", "done")
         await save(harness, fleet.controller, "all", first_run, "rollout.awaited-stage")
-
-
-async def test_record_a_node_that_is_suspended_while_it_gives_way(
-    stack, kube, nodes, harness, namespace, monkeypatch
-):
-    async with Fleet(stack, kube, nodes, harness, namespace, SKYHOOK) as fleet:
-        [node] = await fleet.add_nodes(1)
-        item = f"demo/{node}"
-        await fleet.create()
-        monkeypatch.setattr(traffic, "HANDOVER", traffic.LONGEST_BURST)
-        await harness.start(fleet.controller)
-        await harness.operation(UpdateNode, item, "running", step="Give way to nodes under way")
-        key = harness.client.get_workflow_handle(workflow_id(harness.instance, "rollout", "all"))
-        first_run = (await key.describe()).raw_info.first_run_id
-        await key.signal("suspend")
-        await harness.operation(UpdateNode, item, "suspended")
-        await key.signal("resume")
-        await harness.operation(UpdateNode, item, "done")
-        await save(harness, fleet.controller, "all", first_run, "rollout.gave-way")
 
 
 async def disturb(harness, controller, key, api):

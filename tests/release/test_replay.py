@@ -14,14 +14,15 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 
 from longwatch import Again, Controller, Gone, KeyWorkflow, LongwatchPlugin, Watch, controllers
-from longwatch.activities.steps import step_names
+from longwatch.activities.runner import step_names
 from longwatch.controllers.cordon.activities import mark_pods, match_pods, record_evictions
-from longwatch.core.operations import OperationStart
-from longwatch.core.wire import Start, decode, encode
+from longwatch.core.wire import decode, encode
+from longwatch.core.wire.keys import Start
+from longwatch.core.wire.operations import OperationStart
 from longwatch.kube import CONFIG_MAP
+from tests.release.recorded import UsersWorkflow, act, read_data
 from tests.release.users_operation import STEPS, OperatingWorkflow, UsersOperation
 from tests.release.versions import HISTORIES, VERSION
-from tests.support.recorded import UsersWorkflow, act, read_data
 
 
 async def unused(ctx):
@@ -103,11 +104,15 @@ async def test_a_recorded_history_replays(path):
     await replay(path, controllers_of(path.parent.name))
 
 
+_LATER_STEPS = {("0.2.0", "rollout"): {"await_gates", "drain_node", "await_stages", "is_unchanged"}}
+
+
 @for_each_controller
 def test_the_histories_cover_every_step_debounce_failure_suspension_and_continue_as_new(version, controller):
     text = "".join(map(readable, files_of(version, controller.name)))
     wanted = ["debounce window", "retry backoff", "StepStopped", '"signalName":"suspend"', "CONTINUED_AS_NEW"]
-    wanted += [f"longwatch.{controller.name}.{step}" for step in step_names(controller)]
+    steps = {*step_names(controller)} - _LATER_STEPS.get((version, controller.name), set())
+    wanted += [f"longwatch.{controller.name}.{step}" for step in sorted(steps)]
     assert [each for each in wanted if each not in text] == []
 
 

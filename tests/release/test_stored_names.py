@@ -5,9 +5,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from longwatch.controllers.cloudmap.rules import objects as cloudmap
+from longwatch.controllers.cloudmap.rules.instances import OWNER
 from longwatch.controllers.clusterprofile import rules as clusterprofile
-from longwatch.controllers.rollout.rules import config, edits, fleet, gates, options, soak
-from longwatch.controllers.rollout.rules.forms import NODEWRIGHT, SKYHOOK, NodeKeys, safe_name
+from longwatch.controllers.rollout.rules.fleet import config
+from longwatch.controllers.rollout.rules.fleet import plan as fleet
+from longwatch.controllers.rollout.rules.node import gates, holdups, soak
+from longwatch.controllers.rollout.rules.spec import kinds, options
+from longwatch.controllers.rollout.rules.spec.kinds import NODEWRIGHT, SKYHOOK, NodeKeys, safe_name
 from longwatch.controllers.skyhook import rules as skyhook
 from longwatch.controllers.surge.rules import budgets, ownership, pins
 from longwatch.controllers.surge.rules import marks as surge_marks
@@ -17,6 +21,7 @@ from longwatch.kube import parse
 
 def test_the_finalizers_and_labels_keep_their_names():
     assert surge_objects.FINALIZER == "eviction-autoscaler.azure.com/surge-revert"
+    assert OWNER == "cloudmap.longwatch/owner"
     assert cloudmap.FINALIZER == "finalizers.appmesh.k8s.aws/aws-cloudmap-resources"
     assert (skyhook.PREFIX, skyhook.SELECTED, skyhook.IGNORED) == (
         "skyhook.longwatch/",
@@ -93,12 +98,18 @@ def test_what_a_rollout_leaves_on_objects_keeps_its_names(form, name):
         "interrupt": "rollout.longwatch/interrupt_os",
         "blocked": "rollout.longwatch/blocked_os",
         "soak": "rollout.longwatch/soak_os",
+        "awaits": "awaited-by.operation.longwatch/rollout_os",
+        **{
+            name: f"rollout.longwatch/{name}_os"
+            for name in ("admission", "out", "reboot", "rebooted", "detaching")
+        },
     }
     assert (config.CHANGED_KEYS, fleet.UNINSTALLABLE, options.APPROVED) == (
         "rollout.longwatch/changed-keys",
         "rollout.longwatch/uninstallable",
         "rollout.longwatch/approved",
     )
+    assert (kinds.VANISHED, kinds.OWN_POD) == ("rollout.longwatch/vanished", "rollout.longwatch/essential")
     assert (gates.AWAITING_APPROVAL, gates.OUTSIDE_WINDOW) == ("AwaitingApproval", "OutsideWindow")
     assert safe_name(63, "os", "kernel", "1.0.0") == "os-kernel-1-0-0-27127eb2"
 
@@ -128,11 +139,11 @@ def test_a_soak_and_a_blocked_node_recorded_by_0_2_0_are_read_whole():
         "rollout.longwatch/blocked_os": '{"PodDisruptionBudget":"pod shop/web is held"}',
     }
     keys = NodeKeys(NODEWRIGHT, "os")
-    assert soak.read_record(annotations, keys, 2) == soak.Record(
+    assert soak.read_record(annotations, keys, 2) == soak.SoakRecord(
         generation=2,
         phase="failed",
         since=datetime(2026, 1, 3, 2, tzinfo=UTC),
         transitions={"condition Ready": "2026-01-03T01:00:00Z"},
         problem="condition Ready is False",
     )
-    assert edits.read_blocked(annotations, keys) == {"PodDisruptionBudget": "pod shop/web is held"}
+    assert holdups.read_holdups(annotations, keys) == {"PodDisruptionBudget": "pod shop/web is held"}

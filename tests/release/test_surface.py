@@ -5,13 +5,21 @@ from importlib import import_module
 import pytest
 
 from longwatch import controllers
-from tests.release.surface import MODULES, PINNED, describe, extends, public_names
+from tests.release.surface import (
+    MODULES,
+    PINNED,
+    describe,
+    extends,
+    models_without_their_last_optional_fields,
+    public_names,
+)
 from tests.support.processes import ROOT
 
 
 def test_every_released_name_signature_flag_signal_and_status_field_still_stands():
     """A pinned line that changes or goes would break users' programs."""
     pinned, current = PINNED.read_text().splitlines(), describe().splitlines()
+    current += models_without_their_last_optional_fields()
     assert pinned
     assert [line for line in pinned if not any(extends(new, line) for new in current)] == []
 
@@ -21,6 +29,9 @@ def test_every_released_name_signature_flag_signal_and_status_field_still_stands
     [
         ("f(a, b=1, *, c=(1, 2)) async", True),
         ("f(a, b=1, d=None, *, e='x', c=(1, 2)) async", True),
+        ("f(a=0, b=1, *more, c=(1, 2)) async", True),
+        ("f(a, *more, b=1, c=(1, 2)) async", False),
+        ("f(a, b, *, c=(1, 2)) async", False),
         ("f(a, d=None, b=1, *, c=(1, 2)) async", False),
         ("f(a, b=1, *, c=(1, 2), required) async", False),
         ("f(a, b=2, *, c=(1, 2)) async", False),

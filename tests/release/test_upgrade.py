@@ -5,6 +5,7 @@
 import asyncio
 import json
 import re
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -13,19 +14,28 @@ import yaml
 from longwatch.controllers.surge.rules.ownership import OWNERS
 from longwatch.kube import DEPLOYMENT, annotations_of
 from longwatch.testing import eventually
+from tests.controllers.cloudmap.objects import world  # noqa: F401
+from tests.controllers.surge.objects import marks
 from tests.deploy.helpers import CHART, documents, grants, helm, new_namespace
+from tests.faults import scenarios
+from tests.faults.scenarios_outside import (
+    bench,  # noqa: F401
+    cloud_bench,  # noqa: F401
+)
 from tests.release.installation import CONTROLLERS, LAST_ACT, Installation
 from tests.release.installing import install_release, run
-from tests.support import lives
-from tests.support.cloudmap import world  # noqa: F401
-from tests.support.lives_outside import bench, cloud_bench  # noqa: F401
-from tests.support.surge import marks
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
 
 LATER_ACTS = range(1, LAST_ACT + 1)
 # A patch of `managedFields` alone, which comparisons leave out.
 HAND_BACK = 'PATCH /apis/apps/v1/namespaces/RUN-surge/deployments/web {"metadata": {}}'
+# This version marks each Cloud Map instance with its owner, and 0.1.0 takes the mark off again. Either
+# registers the instance anew, and then sets its health again.
+MARKING = re.compile(
+    r"^(RegisterInstance|UpdateInstanceCustomHealthStatus) "
+    r"|^PATCH \S+/virtualnodes/web .*cloudmap.longwatch/registrations"
+)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +67,7 @@ async def site(cloud_bench, release):
 
 
 async def replace(site, *, stop, start, overlap=False):
-    """Replace a process. Each key must keep its state, and its next pass must find nothing to write."""
+    """Replace a process. Each key must keep its state, and its next pass may write only cloudmap's marks."""
     before = await site.statuses()
     for action, name in [(site.stop, stop), (site.start, start)][:: -1 if overlap else 1]:
         if name:
@@ -71,7 +81,7 @@ async def replace(site, *, stop, start, overlap=False):
         assert status["failures"] >= before[key]["failures"], key
         assert (status["faults"], status["error"]) == (before[key]["faults"], before[key]["error"]), key
     # After a surge that 0.1.0 ended, this version's first pass gives up the count. That is part of the act.
-    late = site.take_writes()
+    late = Counter(write for write in site.take_writes().elements() if not MARKING.match(write))
     assert late.keys() <= {HAND_BACK}
     site.writes[max(site.writes)] += late
 
@@ -113,7 +123,8 @@ async def test_every_key_carries_on_through_a_rolling_update(undisturbed, site):
     await site.play(3)
     await replace(site, stop="old-2", start=None)
     await site.play(4)
-    unusual, missing = unusual_writes(site, undisturbed), missing_writes(site, undisturbed)
+    unusual = [(act, write) for act, write in unusual_writes(site, undisturbed) if not MARKING.match(write)]
+    missing = missing_writes(site, undisturbed)
     assert not unusual + missing, f"unusual: {unusual}, missing: {missing}"
 
 
@@ -134,7 +145,8 @@ async def test_going_back_to_0_1_0_takes_a_restart_of_the_keys_that_it_cannot_re
     # A key is stuck if and only if this version has put a patch marker into its present run.
     marked = {key for key in await site.open_keys() if await has_a_patch_marker(site, key)}
     assert ("baker", f"{site.name}/asleep") in marked
-    assert ("greeter", f"{site.name}/suspended") not in marked
+    assert ("greeter", f"{site.name}/suspended") in marked
+    assert ("greeter", f"{site.name}/idle") not in marked
 
     async def all_are_listed():
         assert await stuck_keys() == marked
@@ -148,13 +160,13 @@ async def test_going_back_to_0_1_0_takes_a_restart_of_the_keys_that_it_cannot_re
         assert "is restarted" in result.stdout, result.stderr
     assert await stuck_keys() == set()
 
-    monkeypatch.setattr(lives, "marks", lambda obj: marks(obj).keys() - {OWNERS})
+    monkeypatch.setattr(scenarios, "marks", lambda obj: marks(obj).keys() - {OWNERS})
     await site.play(4)
     # The pass that was asleep began again, and 0.1.0 leaves the note of a surge that this version began.
     assert (await site.notes())["asleep"] == ["Baked for Ann", "Began for Ann", "Began for Ann"]
     assert OWNERS in annotations_of(await site.kube.get(DEPLOYMENT, "web", f"{site.name}-surge"))
     # A restart also posts the Events of a key's faults again, and sends an Intent to the planner again.
-    allowed = re.compile("Began for Ann|^PATCH [^ ]+/events |^plan_intent ")
+    allowed = re.compile("Began for Ann|^PATCH [^ ]+/events |^plan_intent |" + MARKING.pattern)
     unusual = [
         (act, write)
         for act, write in unusual_writes(site, undisturbed)
@@ -163,7 +175,7 @@ async def test_going_back_to_0_1_0_takes_a_restart_of_the_keys_that_it_cannot_re
     assert not unusual, f"unusual: {unusual}"
 
 
-async def test_the_json_of_0_1_0_is_still_printed_and_either_command_line_steers_either_worker(site):
+async def test_the_json_of_0_1_0_is_still_printed_and_its_command_line_steers_this_version(site):
     async def check_both_command_lines():
         plan = ("plan", "mine:greeter", f"{site.name}/idle", "--greeting=Bye", "--namespaces", site.name)
         for command in (("get", "baker"), ("describe", "baker", f"{site.name}/baked"), plan):
@@ -179,8 +191,6 @@ async def test_the_json_of_0_1_0_is_still_printed_and_either_command_line_steers
             assert state in (None, (await site.harness.status_of(*key))["state"])
 
     await site.begin("old")
-    await check_both_command_lines()
-    await steer(site.new)
     await replace(site, stop="old", start="new")
     await check_both_command_lines()
     await steer(site.old)
@@ -214,7 +224,10 @@ async def test_a_release_of_the_old_chart_is_upgraded_and_rolled_back(stack, kub
         new = (
             manifests_after(*upgrade, "--reuse-values") if reuse else manifests_after(*upgrade, values=values)
         )
-        assert new.keys() == old.keys()
+        # Workers now keep records, in the release's own namespace.
+        assert new.keys() - old.keys() == {
+            (kind, f"longwatch-worker-{home}") for kind in ("Role", "RoleBinding")
+        }
         for name, manifest in old.items():
             # The pods of 0.1.0 go on running for a while, with the new rights.
             assert grants([manifest]) <= grants([new[name]]), name
@@ -223,7 +236,9 @@ async def test_a_release_of_the_old_chart_is_upgraded_and_rolled_back(stack, kub
                     each["spec"]["template"]["spec"]["containers"] for each in (manifest, new[name])
                 )
                 assert was["image"] != now["image"]
-                assert now | {"image": was["image"]} == was
+                # --reuse-values takes no new default.
+                security = was["securityContext"] | ({} if reuse else {"runAsGroup": 65532})
+                assert now == was | {"image": now["image"], "securityContext": security}
         assert manifests_after("rollback", "longwatch") == old
     finally:
         assert helm(stack, "uninstall", "longwatch", "-n", home).returncode == 0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from longwatch.local.processes import Child, run
+from longwatch.process.children import Child, run
 from longwatch.testing import eventually
 from tests.support.processes import ROOT
 

@@ -5,7 +5,7 @@ import json
 import signal
 from contextlib import suppress
 
-from tests.support.cloudmap_proxy import Refusal
+from tests.controllers.cloudmap.aws_proxy import Refusal
 
 ROLES = ("watcher", "worker")
 _EXPIRED = json.dumps({"type": "ERROR", "object": {"kind": "Status", "code": 410, "reason": "Expired"}})

@@ -13,11 +13,11 @@ from longwatch.kube import (
     NotFound,
 )
 from longwatch.local.kubelet import node
+from tests.controllers.cloudmap.objects import pod_status, virtual_node
+from tests.controllers.clusterprofile.hub import condition
+from tests.controllers.surge.objects import deployment, hpa
 from tests.soak.kinds import BINDING, CLUSTER, CLUSTER_SET, INTENT, PROFILE, SKYHOOK, VIRTUAL_NODE
 from tests.soak.oracle import AZURE, GATE, MEMBER
-from tests.support.cloudmap import pod_status, virtual_node
-from tests.support.hub import condition
-from tests.support.surge import deployment, hpa
 
 _COLOURS = ("red", "blue", "green")
 _SELECTORS = (

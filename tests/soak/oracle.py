@@ -192,6 +192,7 @@ def cloudmap(snapshot):
                 "k8s.io/namespace": namespace,
                 "appmesh.k8s.aws/mesh": f"longwatch-{snapshot.cluster_uid}",
                 "appmesh.k8s.aws/virtualNode": f"{name}_{namespace}",
+                "cloudmap.longwatch/owner": f"{snapshot.cluster_uid}/{namespace}/{name}",
             }
             if pod["spec"].get("readinessGates"):
                 yield f"the gate of {pod_name}", is_true(pod, GATE), True

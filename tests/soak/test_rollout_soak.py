@@ -6,23 +6,22 @@ fixes the events, but not how they interleave with the controller, so a failure 
 
 import asyncio
 import math
-import os
 import time
 from random import Random
 
 import pytest
 
+from longwatch.controllers.rollout.rules.spec.kinds import VANISHED
 from longwatch.kube import NODE, annotations_of
 from longwatch.local.kubelet import PodRule
-from tests.support.rollout_fleet import NOOP, REBOOT, Fleet, during, package
-from tests.support.rollout_history import NODEWRIGHT, SKYHOOK
+from longwatch.local.kubelet.nodes import REBOOT as REBOOTING
+from longwatch.local.kubelet.nodes import REBOOT_KINDS
+from tests.controllers.rollout.fleet import NOOP, REBOOT, Fleet, during, package
+from tests.controllers.rollout.history import NODEWRIGHT, SKYHOOK
+from tests.soak.seeds import seeds
+from tests.support.temporal_data import wipe
 
 NODES, EVENTS = 5, 30
-
-
-def seeds():
-    spans = [part.split("-") for part in os.environ.get("SOAK_SEEDS", "1-6").split(",")]
-    return [seed for span in spans for seed in range(int(span[0]), int(span[-1]) + 1)]
 
 
 class Events:
@@ -30,8 +29,9 @@ class Events:
 
     def __init__(self, fleet, processes, rng):
         self._fleet, self._processes, self._rng = fleet, processes, rng
-        self.budgets, self.cordoned_by_people = {}, set()
+        self.budgets, self.cordoned_by_people, self.rebooted_by_people = {}, set(), set()
         self._serial = 0
+        self._lost = set()
 
     async def begin(self):
         for _ in range(NODES):
@@ -65,8 +65,10 @@ class Events:
         rules = [during("apply", seconds=self._rng.random()), PodRule(pod="web-*", stop_seconds=1)]
         if self._rng.random() < 0.3:
             rules.append(during("config", exit_codes=[1, 0]))
+        reboots = {"reboot_seconds": 1, "reboot_kind": self._rng.choice(REBOOT_KINDS)}
+        reboots["notice_seconds"] = self._rng.choice((0.5, 50))
         # Not selected at first, so that a person's cordon is certain to come before ours.
-        [node] = await self._fleet.add_nodes(1, *rules, labels={"fleet": "none"}, reboot_seconds=1)
+        [node] = await self._fleet.add_nodes(1, *rules, labels={"fleet": "none"}, **reboots)
         await self._fleet.add_pod(f"web-{node}", node)
         if self._rng.random() < 0.25:
             await self._fleet.set_spec(node, unschedulable=True)
@@ -79,10 +81,21 @@ class Events:
         node = self._rng.choice(self.nodes())
         await self._fleet.kube.delete(NODE, node)
         await self._fleet.until(lambda: not self._fleet.node(node))
+        self._lost.add(node)
         return node
+
+    async def acknowledge_lost_nodes(self):
+        """A node that is lost in its reboot halts a rollout until a person lets it go on."""
+        for rollout in self.budgets:
+            if vanished := annotations_of(rollout.object).get(VANISHED):
+                assert set(vanished.split(",")) <= self._lost
+                patch = {"metadata": {"annotations": {VANISHED: None}}}
+                await self._fleet.patch(self._fleet.form.kind, rollout.name, patch)
+                print(f"{time.strftime('%X')} acknowledged that {rollout.name} lost {vanished}")
 
     async def reboot_a_node(self):
         await self._fleet.nodes.reboot(node := self._rng.choice(self.nodes()))
+        self.rebooted_by_people.add(node)
         return node
 
     async def reset_a_node(self):
@@ -117,17 +130,22 @@ class Events:
         self._process = await self._processes.start(*self._command)
 
     async def wipe_temporal(self):
-        stack = self._fleet.stack
-        await asyncio.to_thread(stack.stop, "temporal", kill=True)
-        for file in stack.directory.glob("temporal.db*"):
-            file.unlink()
-        await asyncio.to_thread(stack.start_again, "temporal")
+        await wipe(self._fleet.stack)
+
+
+def check_no_reboot_in_service(fleet, node, rebooted_by_people):
+    if node not in rebooted_by_people:
+        rebooting = (
+            each for each in fleet.versions(node) if " since " in annotations_of(each).get(REBOOTING, "")
+        )
+        assert all(each["spec"].get("unschedulable") for each in rebooting), f"{node} rebooted in service"
 
 
 async def converged(fleet, events):
+    await events.acknowledge_lost_nodes()
     nodes = events.nodes()
     for rollout in events.budgets:
-        assert rollout.status.get("status") == "complete", rollout.name
+        assert rollout.status.get("status") == "complete", (rollout.name, rollout.status.get("conditions"))
         assert rollout.status["observedGeneration"] == rollout.object["metadata"]["generation"]
         assert rollout.status["nodeStatus"] == dict.fromkeys(nodes, "complete")
         for name, wanted in rollout.object["spec"]["packages"].items():
@@ -145,9 +163,11 @@ async def converged(fleet, events):
     return True
 
 
-@pytest.mark.soak
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("seed", seeds())
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(seed, marks=pytest.mark.slow if seed == 1 else pytest.mark.soak) for seed in seeds("1-6")],
+)
 async def test_a_rollout_keeps_its_budget_and_converges(
     stack, kube, nodes, harness, namespace, processes, seed
 ):
@@ -174,3 +194,5 @@ async def test_a_rollout_keeps_its_budget_and_converges(
             assert rollout.runs(since=settled) == []
             assert 0 < rollout.most_at_once() <= budget
             rollout.check_runs()
+        for node in fleet.names:
+            check_no_reboot_in_service(fleet, node, events.rebooted_by_people)

@@ -15,22 +15,18 @@ import pytest
 
 from longwatch.kube import NAMESPACE, NotFound
 from longwatch.testing import eventually
+from tests.controllers.cloudmap.aws_proxy import Refusal
+from tests.controllers.cloudmap.objects import world  # noqa: F401
+from tests.controllers.intent.objects import Planner
 from tests.soak import kinds
 from tests.soak.chaos import ROLES, Chaos
 from tests.soak.edits import Users
 from tests.soak.oracle import Snapshot, departures
-from tests.support.cloudmap import world  # noqa: F401
-from tests.support.cloudmap_proxy import Refusal
-from tests.support.intents import Planner
+from tests.soak.seeds import seeds
 
 ROUNDS, EDITS_PER_ROUND = 3, 30
 # Longer than a cooldown and than a debounce window, so that a late pass would show.
 STEADY = 3
-
-
-def seeds():
-    spans = [part.split("-") for part in os.environ.get("SOAK_SEEDS", "1-20").split(",")]
-    return [seed for span in spans for seed in range(int(span[0]), int(span[-1]) + 1)]
 
 
 class Soak:
@@ -115,7 +111,7 @@ async def play_round(rng, users, chaos):
 
 @pytest.mark.soak
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("seed", seeds())
+@pytest.mark.parametrize("seed", seeds("1-20"))
 async def test_all_controllers_converge_after_random_edits_kills_and_cuts(seed, soak, api, processes):
     rng, users = Random(seed), soak.users
     flags = (

@@ -6,6 +6,7 @@ their wait, and which of their steps fail. Each run of a step leaves a ConfigMap
 
 import asyncio
 import json
+import uuid
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -14,14 +15,17 @@ from temporalio import workflow
 
 from longwatch import Context, Controller, Done, Gone, KeyWorkflow, Operation, Right, StepFailed, Watch
 from longwatch.core.keys import workflow_id
-from longwatch.core.operations import operation_id
+from longwatch.core.wire.operations import operation_id
 from longwatch.kube import CONFIG_MAP, labels_of
+from longwatch.records.store import Store
 from longwatch.testing import eventually
 
 WANTS, RECORD = "procedures.test/wants", "procedures.test/record"
-WAIT = "Wait for the gate"
+WAIT, BACK = "Wait for the gate", "Wait until it is back"
 GIVES_WAY, GIVE_WAY = "gives-way", "Give way"
 WHOLE = ["begin", "act", "tidy", "finish"]
+REBOOTS = {"value": "reboot"}
+REBOOTED = ["begin", "reboot", "note", "finish"]
 CUT_SHORT = ["begin", "tidy", "finish"]
 
 
@@ -77,12 +81,40 @@ async def finish(ctx: Context, job: Job) -> None:
     await run_step(ctx, job, "finish")
 
 
+async def reboot(ctx: Context, job: Job) -> str:
+    await run_step(ctx, job, "reboot")
+    return f"boot-{uuid.uuid4().hex[:8]}"
+
+
+async def note(ctx: Context, job: Job) -> None:
+    await run_step(ctx, job, "note")
+
+
+async def reboot_a_host(operation, job):
+    """It takes the host out with `begin`, and puts it back with `finish`. `note` records the boot."""
+    await operation.write(begin, job)
+    try:
+        await operation.until(gate_is_open, job, timeout=None, summary=WAIT)
+        boot = await operation.write(reboot, job, once=True)
+        await operation.until(gate_is_open, Job(f"{job.item}-back"), timeout=None, summary=BACK)
+        await operation.write(note, Job(job.item, boot))
+    finally:
+        await operation.write(finish, job)
+
+
+# Other bodies for `perform`, by the job's value. Tests add their own.
+BODIES = {"reboot": reboot_a_host, "reboot-2": reboot_a_host}
+
+
 @workflow.defn(sandboxed=False)
 class Procedure(Operation[Job]):
     # How a new release has changed the code: None, "patched" or "unpatched".
     change = None
 
     async def perform(self, job: Job) -> None:
+        if job.value in BODIES:
+            await BODIES[job.value](self, job)
+            return
         if self.change == "unpatched" or (self.change == "patched" and workflow.patched("pause-first")):
             await self.sleep(timedelta(milliseconds=10))
         if job.value == "fail with no message":
@@ -118,7 +150,7 @@ controller = Controller(
     watches=[Watch(CONFIG_MAP, label_selector=WANTS)],
     workflow=Fleet,
     operations=[Procedure],
-    steps=[read_wants, begin, gate_is_open, act, tidy, finish],
+    steps=[read_wants, begin, gate_is_open, act, tidy, finish, reboot, note],
     rights=[Right(CONFIG_MAP, "get create")],
     window=timedelta(),
 )
@@ -145,6 +177,9 @@ class Procedures:
 
     async def open(self, items):
         await self._set_gates(dict.fromkeys(items, "open"))
+
+    def is_open(self, item):
+        return item in self._gates
 
     async def trouble(self, item, step, how):
         """`how` is "error", "fatal", "hang", or "" for none."""
@@ -188,6 +223,21 @@ class Procedures:
             return status
 
         return await eventually(reached, timeout)
+
+    async def stays_quiet(self, *keys):
+        """Show that passes over these keys start nothing."""
+        before = await self.records()
+        for _ in range(2):
+            await asyncio.gather(*map(self.reconcile, keys or "a"))
+            await asyncio.sleep(0.3)
+        assert await self.records() == before
+
+    async def leases(self):
+        """The state in each operation's record, by item."""
+        found = await Store(self.kube, "default", self.harness.instance).of_instance(
+            "running", "failed", "done", "cancelled"
+        )
+        return {record.attempt.item: record.state for record in found}
 
     async def reconcile(self, key="a"):
         return await self.harness.reconcile(controller, self.key(key))

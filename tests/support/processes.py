@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from longwatch.local.processes import Child
+from longwatch.process.children import Child
 from longwatch.testing import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -48,13 +48,13 @@ class Processes:
 
     def __init__(self, stack, instance, directory, python=sys.executable):
         self.env = stack.env() | {"LONGWATCH_INSTANCE": instance}
-        self.started, self._python = [], python
+        self.started, self.python = [], python
         self._directory, self._cleanup = directory, ExitStack()
 
     def spawn(self, *arguments, env=None, module="longwatch", cwd=ROOT):
         log_file = self._directory / f"{len(self.started)}-{arguments[0].strip('-')}.log"
         output = self._cleanup.enter_context(log_file.open("w"))
-        command = [self._python, "-m", module, *map(str, arguments)]
+        command = [self.python, "-m", module, *map(str, arguments)]
         child = Child(command, env=self.env | (env or {}), cwd=cwd, stdout=output, stderr=output)
         self._cleanup.callback(child.stop, 0)
         self.started.append(Process(child, log_file))
@@ -70,7 +70,7 @@ class Processes:
         """Run a command to its end, and return its CompletedProcess."""
         return await asyncio.to_thread(
             subprocess.run,
-            [self._python, "-m", "longwatch", *map(str, arguments)],
+            [self.python, "-m", "longwatch", *map(str, arguments)],
             env=self.env | (env or {}),
             cwd=cwd,
             capture_output=True,

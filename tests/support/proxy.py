@@ -39,7 +39,7 @@ class Proxy(Rules):
     def __init__(self, kubeconfig, *, client_authority=None):
         """With `client_authority` (PEM), callers must also present a certificate that it has signed."""
         super().__init__()
-        self.requests = []
+        self.requests, self._record_requests = [], []
         self._base = Path(kubeconfig)
         self._client_authority = client_authority
         self._watches = {}
@@ -85,7 +85,7 @@ class Proxy(Rules):
         return Path(file.name)
 
     def seen(self, **which):
-        return [request for request in self.requests if request.matches(**which)]
+        return [request for request in (*self.requests, *self._record_requests) if request.matches(**which)]
 
     @property
     def reads(self):
@@ -134,7 +134,7 @@ class Proxy(Rules):
             time.monotonic(),
             peer["subject"][0][0][1] if peer else None,
         )
-        self.requests.append(request)
+        (self._record_requests if request.is_record else self.requests).append(request)
         reply = _Reply(incoming)
         task = asyncio.create_task(self._relay(request, reply, [f for f in self.faults if f.claims(request)]))
         self._tasks.add(task)

@@ -34,18 +34,23 @@ class Request:
         reading = (
             "watch" if self.query.get("watch") == "true" else "get" if self.name or not parts else "list"
         )
-        self.verb = _VERBS.get(self.method, reading)
-        self.is_write = self.method != "GET"
+        self.verb = "dry-run" if "dryRun" in self.query else _VERBS.get(self.method, reading)
+        self.is_write = self.method != "GET" and self.verb != "dry-run"
+        self.is_record = "/namespaces/default/leases" in self.path
 
     @property
     def json(self):
         return json.loads(self.body)
 
-    def matches(self, *, verb=None, resource=None, name=None, path="", where=None):
-        """`verb` is an RBAC verb, "read" (get or list) or "write"; `path` is any part of the path."""
+    def matches(self, *, verb=None, resource=None, name=None, path="", where=None, records=False):
+        """`verb` is an RBAC verb, "read" (get or list) or "write"; `path` is any part of the path.
+
+        Workers renew their records all the time, so those requests match only with `records`.
+        """
         group = "write" if self.is_write else "watch" if self.verb == "watch" else "read"
         return (
-            verb in (None, self.verb, group)
+            self.is_record == records
+            and verb in (None, self.verb, group)
             and resource in (None, self.resource)
             and name in (None, self.name)
             and path in self.path

@@ -12,7 +12,7 @@ import pytest
 from longwatch.local.definitions import OWN_CRDS, read_crds
 
 # So that a failed assertion in a helper shows its values.
-pytest.register_assert_rewrite("tests.support.rollout_objects")
+pytest.register_assert_rewrite("tests.controllers.rollout.objects", "tests.controllers.rollout.reboots")
 
 
 def pytest_addoption(parser):

@@ -5,12 +5,12 @@ import base64
 
 from temporalio.client import Client
 
-from longwatch.cli.web_ui import workflow_url
+from longwatch.cli.common.web_ui import workflow_url
 from longwatch.controllers.cordon import cordon
 from longwatch.kube import NAMESPACE, NODE, POD_DISRUPTION_BUDGET, Kube
 from longwatch.local.stack import Stack
 from longwatch.testing import Harness, eventually
-from tests.support.eviction import create_autoscaler, create_budget, create_pod, set_cordon
+from tests.controllers.cordon.objects import create_autoscaler, create_budget, create_pod, set_cordon
 from tests.support.processes import ROOT
 from tests.ui.browser import current_details, open_page
 

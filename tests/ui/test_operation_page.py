@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from longwatch.cli.web_ui import workflow_url
+from longwatch.cli.common.web_ui import workflow_url
 from tests.support.procedures import WAIT
 from tests.ui.browser import current_details, open_page, open_tab
 

@@ -3,9 +3,9 @@ import json
 import pytest
 from playwright.async_api import expect
 
-from longwatch.client.remote import RemoteKey, request_pass
+from longwatch.client.keys import RemoteKey, request_pass
 from longwatch.testing import eventually
-from tests.support.oncall import HOSTILE, HOSTILE_AS_SHOWN, publisher, puppet, put
+from tests.cli.obedient import HOSTILE, HOSTILE_AS_SHOWN, publisher, puppet, put
 from tests.ui.browser import current_details, open_page, open_tab
 
 pytestmark = pytest.mark.browser

@@ -6,7 +6,7 @@ import base64
 from temporalio.client import Client
 
 from longwatch import controllers
-from longwatch.cli.web_ui import workflow_url
+from longwatch.cli.common.web_ui import workflow_url
 from longwatch.controllers.rollout.operation import UpdateNode
 from longwatch.kube import Kube
 from longwatch.local.demo.stage import MANIFESTS

@@ -16,7 +16,7 @@ from longwatch.testing import eventually
 from longwatch.watcher import Watcher
 from longwatch.watching import losses, stuck
 from tests.kube.objects import CRD, install, named, new_kind
-from tests.support.monitored import fail_workflow_tasks
+from tests.monitoring.monitored import fail_workflow_tasks
 from tests.support.scripted import kinds
 
 

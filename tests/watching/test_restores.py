@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-from contextlib import asynccontextmanager
 from datetime import timedelta
 
 import pytest
@@ -14,6 +13,7 @@ from longwatch.kube import CONFIG_MAP
 from longwatch.local.stack import Stack
 from longwatch.testing import eventually
 from longwatch.watching import losses
+from tests.support.temporal_data import replace_database, stopped
 from tests.watching.test_recovery import lost, warnings
 
 pytestmark = pytest.mark.slow
@@ -24,24 +24,6 @@ def stack():
     """A stack of its own, because a restore of etcd also blinds the stack's other controllers."""
     with Stack() as started:
         yield started
-
-
-@asynccontextmanager
-async def stopped(stack, *servers):
-    for server in servers:
-        await asyncio.to_thread(stack.stop, server, kill=True)
-    try:
-        yield
-    finally:
-        for server in reversed(servers):
-            await asyncio.to_thread(stack.start_again, server)
-
-
-def replace_database(source, target):
-    for file in target.glob("temporal.db*"):
-        file.unlink()
-    for file in source.glob("temporal.db*"):
-        shutil.copy(file, target)
 
 
 async def test_every_key_comes_back_after_temporal_is_restored_or_wiped(stack, script, monkeypatch, tmp_path):

@@ -5,6 +5,7 @@ import time
 from datetime import timedelta
 
 import pytest
+from temporalio.client import WorkflowFailureError
 
 from longwatch import Gone
 from longwatch.client import visibility
@@ -41,9 +42,30 @@ async def test_a_fresh_event_does_not_queue_behind_a_sweep(script):
     await asyncio.gather(*(script.put(f"old-{number:03}") for number in range(300)))
     await script.start()
     await eventually(lambda: script.passes)
-    await script.put("old-299", n=1)
-    await script.saw({"n": "1"}, "old-299")
+    await script.put("old-000", n=1)
+    await script.saw({"n": "1"}, "old-000")
     assert len(script.passes) < 150
+
+
+async def test_a_start_wakes_the_most_recently_changed_keys_first(script):
+    await asyncio.gather(*(script.put(f"key-{number:02}") for number in range(60)))
+    await script.put("key-30", n=1)
+    await script.start()
+    await script.saw({"n": "1"}, "key-30")
+    assert [seen.key for seen in script.passes].index(script.key("key-30")) < 10
+
+
+async def test_a_start_ends_the_checkpoints_of_0_2_0(harness, script):
+    queue = f"{harness.instance}~checkpoints"
+    old = await harness.client.start_workflow("longwatch-checkpoint", id=f"{queue}/script", task_queue=queue)
+
+    async def is_listed():
+        return (await harness.client.count_workflows(f"TaskQueue = '{queue}'")).count
+
+    await eventually(is_listed)
+    await script.start()
+    with pytest.raises(WorkflowFailureError):
+        await asyncio.wait_for(old.result(), 30)
 
 
 @pytest.mark.slow

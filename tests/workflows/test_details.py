@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from pydantic import BaseModel, Field
 
-from longwatch.core.signatures import signature_of
+from longwatch.core.step_types import signature_of
 from longwatch.kube import Model
-from longwatch.workflows.details import from_details, to_details
+from longwatch.workflows.key.details import from_details, to_details
 
 
 class Target(Model):

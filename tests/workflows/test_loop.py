@@ -10,7 +10,7 @@ from temporalio.worker import Replayer
 
 from longwatch import Again, Failed, Gone, LongwatchPlugin, Stalled
 from longwatch.testing import eventually
-from longwatch.workflows import dispatch
+from longwatch.workflows.key import dispatch
 from tests.support.scripted import kinds, seconds
 
 HOUR = timedelta(hours=1)
@@ -170,7 +170,7 @@ async def test_continue_as_new_carries_counters_the_pending_wake_up_its_deadline
     assert await script.status() == pending
 
     await script.handle().signal("suspend")
-    suspended = await script.status(state="suspended")
+    suspended = await script.status(state="suspended", suspension_recorded=True)
     await roll_over(script)
     assert await script.status() == suspended
     assert (await (await script.handle().describe()).memo_value("longwatch"))["state"] == "suspended"

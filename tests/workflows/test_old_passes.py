@@ -8,9 +8,9 @@ from temporalio.worker import Replayer
 
 from longwatch import Controller, LongwatchPlugin, Watch
 from longwatch.kube import CONFIG_MAP
-from longwatch.workflows import dispatch
+from longwatch.workflows.key import dispatch, old_runs
 from tests.release.test_replay import load
-from tests.support.pass_cases import Cases, act, annotate, look
+from tests.workflows.pass_cases import Cases, act, annotate, look
 
 FOLDER = Path(__file__).with_name("histories-0.1.0")
 FILES = sorted(FOLDER.glob("*.json"))
@@ -32,6 +32,6 @@ async def test_a_pass_that_0_1_0_ran_differently_replays(path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["alerts", "hosts", "taint", "zones"])
 async def test_it_replays_only_because_the_engine_keeps_the_old_behaviour(name, monkeypatch):
-    monkeypatch.setattr(dispatch.TemporalEngine, "upgraded", lambda _: True)
+    monkeypatch.setattr(old_runs.TemporalEngine, "upgraded", lambda _: True)
     with pytest.raises(workflow.NondeterminismError):
         await replay(FOLDER / f"{name}.1.json", monkeypatch)

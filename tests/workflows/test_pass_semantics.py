@@ -6,10 +6,12 @@ import pytest
 from temporalio.client import WorkflowFailureError
 
 from longwatch.activities import guard
+from longwatch.activities.long_steps import LongSteps
+from longwatch.core.text import iso_time
 from longwatch.testing import eventually
-from longwatch.workflows import dispatch, report
-from tests.support.pass_cases import HOUR, Cases, act, annotate, done, faults, look
+from longwatch.workflows.key import dispatch
 from tests.support.replaying import replay_errors
+from tests.workflows.pass_cases import HOUR, Cases, act, annotate, done, faults, look
 
 
 @pytest.fixture
@@ -51,6 +53,22 @@ async def test_no_branch_of_a_failed_gather_runs_beside_the_retry(case, script):
 async def test_a_step_that_a_task_group_cancels_has_stopped_before_the_retry(case, script, name):
     await case(name, hang=asyncio.Event(), fail="error")
     await script.status(name, passes=2, state="idle")
+    assert (done[0], sorted(done[1:])) == ("cancelled hang", ["fail", "hang"])
+
+
+@pytest.mark.slow
+async def test_a_long_step_is_stopped_even_if_the_wait_for_it_had_not_begun(case, script, monkeypatch):
+    serve = LongSteps.serve
+
+    async def serve_after_the_cancellation(self):
+        await eventually(lambda: "fail" not in faults)
+        await eventually(lambda: script.events("activity_task_canceled", "slowgroup"))
+        await serve(self)
+
+    monkeypatch.setattr(LongSteps, "serve", serve_after_the_cancellation)
+    monkeypatch.setattr(dispatch, "SLOT_SECONDS", 0)
+    await case("slowgroup", hang=asyncio.Event(), fail="error")
+    await script.status("slowgroup", passes=2, state="idle")
     assert (done[0], sorted(done[1:])) == ("cancelled hang", ["fail", "hang"])
 
 
@@ -129,7 +147,7 @@ async def test_a_long_pass_shows_in_the_memo_as_running_and_since_when(case, scr
     await case("patient")
     status = await script.status("patient", passes=0, state="running")
     listing = await memo(script, "patient", state="running", passes=0)
-    assert status["running_since"] == report.timestamp(listing["running_since"])
+    assert status["running_since"] == iso_time(listing["running_since"])
     await script.handle("patient").signal("suspend")
     await memo(script, "patient", state="suspended", running_since=listing["running_since"])
 

@@ -5,15 +5,16 @@ import random
 import sys
 from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 
 import pytest
 
 from longwatch import StepFailed
-from longwatch.core.wire import Effects, Fault, PassRecord, StepResult, Verdict
-from longwatch.workflows import schedule
-from longwatch.workflows.plans import Reads
-from tests.support.paper_engine import PaperEngine
+from longwatch.core.wire.keys import Effects, Fault, PassRecord, StepResult, Verdict
+from longwatch.workflows.key import schedule
+from tests.workflows.paper_engine import PaperEngine
 
 HOUR = timedelta(hours=1)
 
@@ -307,33 +308,52 @@ async def test_a_lasting_faults_event_is_posted_again_after_half_an_hour(age, kn
     assert schedule.with_fault_renewal(key.state, verdict, 0).after == schedule.FAULT_RENEWAL - age
 
 
+@dataclass
+class Found:
+    node: str
+    pods: list[str]
+    replicas: int
+
+
+async def find(ctx, node: str) -> Found: ...
+
+
+async def count_pods(ctx) -> int: ...
+
+
+async def drain(ctx, plan) -> None: ...
+
+
 @pytest.mark.parametrize(
-    ("plan", "read_at"),
+    ("plan", "read"),
     [
-        ({"node": "n1", "pods": ["a", "b"], "replicas": 3}, 10),
-        (["a", "b"], 10),
-        ("n1", 10),
-        ("a", 30),
-        ("by-name", 20),
-        ({"built from": ["n1", "n2"]}, 10),
-        ({"built from": ["n2", 3, True]}, 30),
-        (7, 25),
-        (3, 30),
-        (None, 30),
+        (lambda old, number, new: old, 1),
+        (lambda old, number, new: old.node, 1),
+        (lambda old, number, new: old.pods.pop(), 1),
+        (lambda old, number, new: replace(old, replicas=0), 1),
+        (lambda old, number, new: {"built from": sorted([*new.pods, *old.pods])}, 1),
+        (lambda old, number, new: new.pods.extend(old.pods) or new.pods, 1),
+        (lambda old, number, new: dict.fromkeys(old.pods, 0), 1),
+        (lambda old, number, new: old.pods.clear() or old.pods.extend(new.pods) or old.pods, 3),
+        (lambda old, number, new: {old.node: new.node}, 3),
+        (lambda old, number, new: number, 2),
+        (lambda old, number, new: new, 3),
+        (lambda old, number, new: new.node, 3),
+        (lambda old, number, new: [new.node, old.replicas, number, True], 3),
+        (lambda old, number, new: None, 3),
     ],
 )
-def test_a_plan_is_as_old_as_the_read_that_returned_it(plan, read_at):
-    reads = Reads()
-    assert reads.time_of(plan) is None
-    reads.add({"node": "n1", "pods": ["a", "b"], "replicas": 3}, 10)
-    reads.add({"by-name": True}, 20)
-    reads.add(7, 25)
-    reads.add({"node": "n2", "pods": ["a"]}, 30)
-    assert reads.time_of(plan) == read_at
+async def test_a_plan_is_as_old_as_the_read_that_returned_it_even_if_a_later_one_is_equal(plan, read):
+    found = {"node": "node-1", "pods": ["web-1"], "replicas": 3}
+    key = PaperEngine(
+        find=[StepResult(found), StepResult(found)], count_pods=[StepResult(7)], drain=[StepResult()]
+    )
+    began = key.time
 
+    async def reconcile():
+        step = partial(key.current.step, may_write=False)
+        results = await step(find, ["node-1"]), await step(count_pods, []), await step(find, ["node-1"])
+        await step(drain, [plan(*results)], may_write=True)
 
-def test_a_plans_age_does_not_depend_on_the_order_of_its_keys():
-    reads = Reads()
-    reads.add({"api": 5, "web": 3}, 100)
-    reads.add("something else", 160)
-    assert reads.time_of({"web": 3, "api": 5}) == 100
+    assert (await key.run(reconcile)).outcome == "done"
+    assert key.requests[-1].planned_at == began + read

@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longwatch.controllers import cordon
-from longwatch.core.records import combine_verdicts, merge_causes
-from longwatch.core.wire import Cause, KeyState, PassRecord, Verdict
+from longwatch.core.pass_summary import combine_verdicts, merge_causes
+from longwatch.core.wire.keys import Cause, KeyState, PassRecord, Verdict
 from longwatch.testing import eventually
 from longwatch.watching.wakeups import Wakeups
-from longwatch.workflows import schedule
+from longwatch.workflows.key import schedule
 
 EVENT = [Cause("event")]
 seeded = settings(derandomize=True, max_examples=200, deadline=None)

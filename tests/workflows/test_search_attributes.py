@@ -17,15 +17,16 @@ from longwatch import LongwatchPlugin
 from longwatch.client.search_attributes import check_search_attributes
 from longwatch.client.signals import start_and_signal
 from longwatch.core.keys import workflow_id
-from longwatch.core.operations import ABORT, operation_id
-from longwatch.core.wire import SUSPEND, KeyState, Start
-from longwatch.local import processes as programs
-from longwatch.process.connections import Misconfigured
+from longwatch.core.wire import SUSPEND
+from longwatch.core.wire.keys import KeyState, Start
+from longwatch.core.wire.operations import ABORT, operation_id
+from longwatch.process import children as programs
+from longwatch.process.errors import Misconfigured
 from longwatch.testing import eventually
 from longwatch.worker import WORKER_OPTIONS
 from longwatch.workflows.search_attributes import CONTROLLER, STATE
+from tests.monitoring.monitored import Chore, Moods, moods, wish
 from tests.release.test_replay import CONTROLLERS, FILES, load
-from tests.support.monitored import Chore, Moods, moods, wish
 from tests.support.processes import ROOT
 from tests.support.replaying import replay_errors
 
@@ -153,7 +154,8 @@ async def test_open_workflows_follow_the_option_on_and_off_and_still_replay(stac
         idle = client.get_workflow_handle(workflow_id(instance, "moods", f"{namespace}/a"))
         await harness.reconcile(moods, f"{namespace}/a")
         events = (await idle.fetch_history()).events
-        assert sum(e.HasField("upsert_workflow_search_attributes_event_attributes") for e in events) == 1
+        upserts = [e.upsert_workflow_search_attributes_event_attributes.search_attributes for e in events]
+        assert sum("LongwatchState" in upsert.indexed_fields for upsert in upserts) == 1
         await idle.signal(SUSPEND)
         await finds("LongwatchState = 'suspended'", a="suspended")
         await idle.signal("resume")

@@ -29,6 +29,14 @@ groups:
           summary: A Longwatch process is not ready.
           description: The /readyz of {{ $labels.instance }} says why.
 
+      - alert: LongwatchWorkerBlocked
+        expr: max by (namespace, job, cause) (longwatch_worker_blocked{job="longwatch-metrics"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Another Temporal drives this instance, or its workers cannot keep records.
+          description: The workers' log and `longwatch get` say more about {{ $labels.cause }}.
+
       - alert: LongwatchWatchSilent
         expr: min by (namespace, job, resource, scope, selector) (longwatch_watch_age_seconds{job="longwatch-metrics"}) > 300
         labels: {severity: warning}

@@ -30,7 +30,7 @@ true
 {{- toYaml $values -}}
 {{- end }}
 
-{{/* Stops a release that would get the embedded Temporal by mistake, or would briefly have two Temporals. */}}
+{{/* Stops a release that would get the embedded Temporal by mistake. */}}
 {{- define "longwatch.checkTemporal" -}}
 {{- $temporal := .Values.temporal -}}
 {{- $name := include "longwatch.fullname" . -}}
@@ -67,9 +67,5 @@ true
 {{- if (.Values.replayBeforeUpgrade).enabled -}}
 {{- fail "replayBeforeUpgrade needs a Temporal service, because a Job cannot reach the embedded Temporal" -}}
 {{- end -}}
-{{- end -}}
-
-{{- if and $other (dig "spec" "replicas" 0 $other) -}}
-{{- fail (printf "two Temporals must not drive one cluster, so first run: kubectl scale deployment/%s -n %s --replicas=0" $otherName .Release.Namespace) -}}
 {{- end -}}
 {{- end }}

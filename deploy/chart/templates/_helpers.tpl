@@ -59,6 +59,16 @@ app.kubernetes.io/component: {{ last . }}
 {{- end -}}
 {{- end }}
 
+{{/* A duration such as 1h30m in seconds, rounded up. */}}
+{{- define "longwatch.seconds" -}}
+{{- $units := dict "ms" 1 "s" 1000 "m" 60000 "h" 3600000 -}}
+{{- $milliseconds := 999 -}}
+{{- range regexFindAll "[0-9]+[a-z]+" . -1 -}}
+{{- $milliseconds = mul (regexFind "[0-9]+" . | atoi) (regexFind "[a-z]+" . | get $units) | add $milliseconds -}}
+{{- end -}}
+{{ div $milliseconds 1000 }}
+{{- end }}
+
 {{- define "longwatch.flags" -}}
 {{- $controllers := required "set controllers, as in --set 'controllers={cordon,surge}'" (join "," .Values.controllers) -}}
 {{- if has "rollout" .Values.controllers -}}

@@ -61,3 +61,9 @@ volumeMounts:
   {{- end }}
   {{- with $values.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}
+
+{{/* Takes the watcher's or the worker's values. The cluster autoscaler would keep a node for the sake of /tmp. */}}
+{{- define "longwatch.podAnnotations" -}}
+{{- $own := dict "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes" "tmp" -}}
+{{ mergeOverwrite $own (.podAnnotations | default dict) | toYaml }}
+{{- end }}

@@ -28,10 +28,10 @@ spec:
     {{- end }}
   template:
     metadata:
-      labels: {{- merge (include "longwatch.halfLabels" $this | fromYaml) $values.podLabels | toYaml | nindent 8 }}
-      {{- with $values.podAnnotations }}
-      annotations: {{- toYaml . | nindent 8 }}
-      {{- end }}
+      {{- /* A rollout keeps a place for the pods that have this label. */}}
+      {{- $essential := has "rollout" $.Values.controllers | ternary (dict "rollout.longwatch/essential" "true") dict }}
+      labels: {{- merge (include "longwatch.halfLabels" $this | fromYaml) $values.podLabels $essential | toYaml | nindent 8 }}
+      annotations: {{- include "longwatch.podAnnotations" $values | nindent 8 }}
     spec:
       serviceAccountName: {{ include "longwatch.serviceAccount" (list $ ($embedded | ternary "worker" $half)) | quote }}
       {{- include "longwatch.podFields" (list $ $values) | nindent 6 }}
@@ -80,8 +80,10 @@ metadata:
   labels: {{- include "longwatch.halfLabels" $this | nindent 4 }}
 spec:
   maxUnavailable: 1
+  {{- if semverCompare ">=1.26-0" $.Capabilities.KubeVersion.Version }}
   # No replica is ready while Temporal is down, and that must not block drains.
   unhealthyPodEvictionPolicy: AlwaysAllow
+  {{- end }}
   selector:
     matchLabels: {{- include "longwatch.halfSelector" $this | nindent 6 }}
 {{- end }}

@@ -39,6 +39,11 @@ metadata:
 {{- /* Every process reads the uid of kube-system, which identifies its cluster. */}}
 {{- $wide := list (dict "apiGroups" (list "") "resources" (list "namespaces") "verbs" (list "get") "resourceNames" (list "kube-system")) }}
 {{- $roles := dict }}
+{{- if eq $half "worker" }}
+{{- /* Leases record suspensions and operations. */}}
+{{- $state := include "longwatch.text" (get $.Values.flags "state-namespace" | default $.Release.Namespace) }}
+{{- $_ := set $roles $state (list (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "verbs" (list "create" "delete" "get" "list" "patch"))) }}
+{{- end }}
 {{- range $chosen }}
 {{- $rights := get . $half | default dict }}
 {{- if $.Values.namespaces }}

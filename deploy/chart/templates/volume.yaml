@@ -9,6 +9,8 @@ metadata:
   annotations:
     # It holds the progress of every operation, so only a person deletes it.
     helm.sh/resource-policy: keep
+    # Argo CD would otherwise prune it once the release has a Temporal address.
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
 spec:
   accessModes: [ReadWriteOnce]
   {{- with $embedded.storageClass }}

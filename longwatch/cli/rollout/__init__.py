@@ -2,11 +2,9 @@
 
 import click
 
-from longwatch.cli.rollout.approving import approve
-from longwatch.cli.rollout.previewing import preview
-from longwatch.cli.rollout.watching import status
+from longwatch.cli.rollout import approve, preview, status
 
 
-@click.group(commands=[preview, status, approve])
+@click.group(commands=[preview.preview, status.status, approve.approve])
 def rollout() -> None:
     """Preview, follow and approve node rollouts. Needs no Temporal."""

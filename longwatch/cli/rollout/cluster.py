@@ -1,19 +1,24 @@
 """What the rollout commands read from the cluster."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from typing import TypeVar
 
 import click
 
-from longwatch.cli.options import combined, kubeconfig_options, option
-from longwatch.cli.session import run_within
+from longwatch.cli.common.options import combined, kubeconfig_options, option
+from longwatch.cli.common.session import run_within
+from longwatch.controllers.rollout.activities.admission import read_pods
 from longwatch.controllers.rollout.activities.reads import list_if_served
-from longwatch.controllers.rollout.rules.fleet import Cluster, Plan, plan_fleet
-from longwatch.controllers.rollout.rules.forms import FORMS, some_of
-from longwatch.controllers.rollout.rules.objects import read_rollout
+from longwatch.controllers.rollout.rules.fleet.plan import Cluster, Plan, plan_fleet
+from longwatch.controllers.rollout.rules.spec.kinds import FORMS, some_of
+from longwatch.controllers.rollout.rules.spec.objects import Rollout, read_rollout
+from longwatch.controllers.rollout.rules.status.progress import stored_gate
 from longwatch.controllers.rollout.settings import RolloutSettings
-from longwatch.kube import NODE, Kube, by_name
+from longwatch.kube import NODE, Forbidden, Kube, by_name
 from longwatch.process.connections import ClusterChoice, connect_cluster
 
 T = TypeVar("T")
@@ -53,18 +58,30 @@ def run(choice: ClusterChoice, timeout: timedelta | None, command: Callable[[Kub
 
 async def read_cluster(kube: Kube, settings: RolloutSettings) -> Cluster:
     """Stages' Jobs are left out, so that the user need not name the controller's namespace."""
-    rollouts, policies = [], {}
-    for form in FORMS.values():
-        if (objects := await list_if_served(kube, form.kind)) is not None:
-            rollouts += [read_rollout(form, obj) for obj in objects]
-            policies[form] = by_name(await list_if_served(kube, form.policy_kind) or [])
-    return Cluster(settings, rollouts, await kube.list(NODE), policies)
+    rollouts: list[Rollout] = []
+    policies = {}
+
+    async def read_objects() -> None:
+        for form in FORMS.values():
+            if (objects := await list_if_served(kube, form.kind)) is not None:
+                rollouts.extend(read_rollout(form, obj) for obj in objects)
+                policies[form] = by_name(await list_if_served(kube, form.policy_kind) or [])
+
+    _, nodes = await asyncio.gather(read_objects(), kube.list(NODE))
+    return Cluster(settings, rollouts, nodes, policies)
 
 
-def find_plan(cluster: Cluster, name: str) -> Plan:
-    """`name` may begin with the kind, as `kubectl get -o name` prints it."""
-    plans = {plan.rollout.name: plan for plan in plan_fleet(cluster)}
-    if plan := plans.get(name.rpartition("/")[2]):
-        return plan
-    known = f"; the cluster has {some_of(sorted(plans))}" if plans else ""
-    raise click.ClickException(f"there is no NodeWright or Skyhook named {name!r}{known}")
+async def read_plan(kube: Kube, settings: RolloutSettings, name: str) -> Plan:
+    """The object's plan as the controller has it. `name` may begin with the kind, as `-o name` prints it."""
+    cluster, name = await read_cluster(kube, settings), name.rpartition("/")[2]
+    if not (named := [each for each in cluster.rollouts if each.name == name]):
+        known = sorted({each.name for each in cluster.rollouts})
+        others = f"; the cluster has {some_of(known)}" if known else ""
+        raise click.ClickException(f"there is no NodeWright or Skyhook named {name!r}{others}")
+    closed = {each.name: gate for each in cluster.rollouts if (gate := stored_gate(each))}
+    pods = []
+    # Without them, only the batches to come are less exact.
+    with suppress(Forbidden):
+        pods = await read_pods(kube, [each for each in named if each.status.get("status") != "complete"])
+    plans = plan_fleet(replace(cluster, pods=pods, closed_gates=closed))
+    return next(plan for plan in plans if plan.rollout.name == name)

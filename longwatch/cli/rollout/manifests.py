@@ -7,14 +7,15 @@ from typing import BinaryIO
 
 import yaml
 
-from longwatch.controllers.rollout.rules.forms import FORMS
+from longwatch.controllers.rollout.rules.spec.kinds import FORMS
 from longwatch.kube import Json
+from longwatch.kube.yaml_loader import Excessive, Loader
 
 _LARGEST_FILE = 4 * 2**20
 _VERSIONS = {form.name: form.kind.api_version for form in FORMS.values()}
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(Loader):
     """Reads an unquoted date or time as text, as kubectl does."""
 
 
@@ -27,6 +28,8 @@ def read_manifests(file: BinaryIO) -> list[Json]:
         raise ValueError(f"it is over {_LARGEST_FILE // 2**20} MiB")
     try:
         found = [obj for document in _documents(content) for obj in _objects(document)]
+    except Excessive as error:
+        raise ValueError(str(error)) from None
     except (yaml.YAMLError, RecursionError) as error:
         detail = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise ValueError(f"it is not valid YAML or JSON: {detail}") from None
@@ -63,7 +66,7 @@ def _is_for_rollouts(obj: Json) -> bool:
     if kind != "DeploymentPolicy" and _VERSIONS.get(kind) != version:
         known = " and ".join(f"{name} of {served}" for name, served in _VERSIONS.items())
         raise ValueError(f"there is no kind {kind} of {version}; there are {known}")
-    if not isinstance(metadata, dict) or not isinstance(metadata.get("name"), str):
+    if not isinstance(metadata, dict) or not isinstance(metadata.get("name"), str) or not metadata["name"]:
         raise ValueError(f"a {kind} has no metadata.name")
     what = f"{kind} {metadata['name']}"
     if not isinstance(obj.get("spec"), dict):

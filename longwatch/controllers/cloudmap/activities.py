@@ -9,6 +9,8 @@ from longwatch.controllers.cloudmap.nodes import some_node_address
 from longwatch.controllers.cloudmap.rules.instances import (
     MESH_NAME,
     NODE_NAME,
+    OWNER,
+    Attributes,
     creation_fault,
     creation_request,
     reference_to,
@@ -22,14 +24,14 @@ from longwatch.controllers.cloudmap.rules.objects import (
     CloudMapSettings,
     claim,
 )
-from longwatch.controllers.cloudmap.rules.progress import Gate, Job, Memory, Plan, probe_gates
-from longwatch.controllers.cloudmap.survey import Site, Survey
+from longwatch.controllers.cloudmap.rules.progress import ADOPTION_WAIT, Gate, Job, Memory, Plan, probe_gates
+from longwatch.controllers.cloudmap.survey import Inventory, Site
 from longwatch.kube import POD, Json, timestamp
 
 
 async def plan_endpoints(ctx: Context, memory: Memory, thorough: bool) -> Plan | None:
     """Compare the VirtualNode's pods with Cloud Map. None if it is gone or has no use for Cloud Map."""
-    survey = await Survey.read(ctx, memory, thorough=thorough)
+    survey = await Inventory.read(ctx, memory, thorough=thorough)
     if not survey or not (survey.current or survey.sites or claim(survey.node, [])):
         return None
     node, settings = survey.node, ctx.settings(CloudMapSettings)
@@ -90,14 +92,14 @@ async def set_gates(ctx: Context, gates: list[Gate]) -> None:
     await ctx.each(gates, set_gate)
 
 
-async def _plan_writes(survey: Survey, plan: Plan) -> None:
+async def _plan_writes(survey: Inventory, plan: Plan) -> None:
     node, home, sites, memory = survey.node, survey.home, survey.sites.values(), survey.memory
     if home and not home.service and not home.error:
         plan.create = await _creation(survey, home)
         if not plan.create:
             home.register = {}
     if survey.current and survey.registrations:
-        plan.claim = claim(node, survey.registrations)
+        plan.claim = claim(node, survey.registrations, marked=not survey.adopting)
     plan.to_register = sum(len(site.register) for site in sites)
     plan.to_deregister = sum(len(site.deregister) for site in sites)
     plan.to_report = sum(len(site.report) for site in sites)
@@ -105,7 +107,7 @@ async def _plan_writes(survey: Survey, plan: Plan) -> None:
     plan.release = remaining < len(survey.registrations) or not (survey.current or remaining)
     plan.registered = len(survey.difference.in_place)
     no_service = home and not home.service and not plan.create
-    plan.blocked = bool(survey.difference.clashes or no_service or survey.health_unread)
+    plan.blocked = bool(survey.difference.clashes or survey.unclaimed or no_service or survey.health_unread)
     # A pod that waits for a readiness gate does not change when its node is lost or returns.
     plan.blocked |= any(pod.depends_on_node for pod in survey.pods.values())
     plan.cleaning_up = any(each != survey.current for each in survey.registrations)
@@ -118,7 +120,7 @@ async def _plan_writes(survey: Survey, plan: Plan) -> None:
         memory.verify_health_at = None
 
 
-async def _creation(survey: Survey, home: Site) -> Json | None:
+async def _creation(survey: Inventory, home: Site) -> Json | None:
     names = home.registrations[-1]
     if len(home.namespaces) > 1:
         survey.faults["AmbiguousNamespace"] = (
@@ -143,18 +145,26 @@ async def _creation(survey: Survey, home: Site) -> Json | None:
     return creation_request(survey.node, names.service, reference_to(namespace), record_type, settings)
 
 
-async def _some_address(survey: Survey) -> str:
+async def _some_address(survey: Inventory) -> str:
     return next(iter(survey.pods), "") or await some_node_address(survey.ctx.kube)
 
 
-def _instance_faults(survey: Survey) -> dict[str, str]:
+def _instance_faults(survey: Inventory) -> dict[str, str]:
     """One fault for each kind of problem. They give no counts, so that pod churn posts few new Events."""
     found, faults = survey.difference, {}
     if found.clashes:
-        owners = {
-            f"{a.get(NODE_NAME, 'someone')} of {a.get(MESH_NAME, 'no mesh')}" for a in found.clashes.values()
-        }
+        owners = {_registrant(stored) for stored in found.clashes.values()}
         faults["InstanceClash"] = f"selected pods' addresses are already registered by {_some(owners)}"
+    if survey.unclaimed:
+        outcome = (
+            f"those that no other owner marks within {ADOPTION_WAIT / 60:g} min count as its own"
+            if survey.adopting
+            else "upgrade the controller that registered them, or deregister them if it is gone"
+        )
+        faults["UnclaimedInstances"] = (
+            f"instances have this VirtualNode's owner names but no {OWNER}: "
+            f"{_some(survey.unclaimed)}; {outcome}"
+        )
     if found.left_out:
         faults["AttributesLeftOut"] = (
             "Cloud Map takes 30 attributes of printable ASCII, 5,000 characters in all and none named AWS_*; "
@@ -163,6 +173,11 @@ def _instance_faults(survey: Survey) -> dict[str, str]:
     if found.lacking:
         faults["RecordMismatch"] = f"the service's DNS records need {_some(found.lacking)}, which pods lack"
     return faults
+
+
+def _registrant(stored: Attributes) -> str:
+    names = f"{stored.get(NODE_NAME, 'someone')} of {stored.get(MESH_NAME, 'no mesh')}"
+    return f"{names} ({stored[OWNER]})" if OWNER in stored else names
 
 
 def _some(names: Iterable[str]) -> str:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from longwatch.controllers.cloudmap.aws import CloudMap
-from longwatch.controllers.cloudmap.rules.instances import Service, created_by, owned
-from longwatch.controllers.cloudmap.rules.objects import SERVICE_ARN, Registration, VirtualNode
+from longwatch.controllers.cloudmap.rules.instances import Owner, Service, created_by, possibly_owned
+from longwatch.controllers.cloudmap.rules.objects import SERVICE_ARN, Registration
 from longwatch.kube import Json
 
 
@@ -16,9 +16,9 @@ class Found:
     service: Service | None = None
 
 
-async def find_service(aws: CloudMap, node: VirtualNode, registrations: list[Registration]) -> Found:
+async def find_service(aws: CloudMap, owner: Owner, registrations: list[Registration]) -> Found:
     """Prefer the service in the ARN annotation, then the only one of its name, then one already in use."""
-    names = registrations[-1]
+    node, names = owner.node, registrations[-1]
     namespaces = await aws.namespaces(names.namespace)
     arn = node.metadata.annotations.get(SERVICE_ARN, "")
     if annotated := await aws.service_by_arn(arn, namespaces, names.service):
@@ -28,6 +28,6 @@ async def find_service(aws: CloudMap, node: VirtualNode, registrations: list[Reg
         services = [
             service
             for service in services
-            if created_by(service, node) or owned(await aws.instances(service), node, registrations)
+            if created_by(service, node) or possibly_owned(await aws.instances(service), owner, registrations)
         ]
     return Found(namespaces, services[0] if services else None)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from longwatch import Context
 from longwatch.controllers.cloudmap import nodes
@@ -12,12 +12,15 @@ from longwatch.controllers.cloudmap.lookup import find_service
 from longwatch.controllers.cloudmap.pending import poll
 from longwatch.controllers.cloudmap.rules import objects as rules
 from longwatch.controllers.cloudmap.rules.instances import (
+    OWNER,
     Attributes,
     Difference,
+    Owner,
     Service,
     difference,
     is_attribute_value,
     owned,
+    possibly_owned,
 )
 from longwatch.controllers.cloudmap.rules.objects import (
     MESH,
@@ -29,6 +32,7 @@ from longwatch.controllers.cloudmap.rules.objects import (
     VirtualNode,
 )
 from longwatch.controllers.cloudmap.rules.progress import (
+    ADOPTION_WAIT,
     HEALTH_LAG,
     MOST_OPERATIONS,
     Memory,
@@ -63,11 +67,16 @@ class Site:
         return bool(self.service) or len(self.namespaces) == 1
 
 
-class Survey:
+class Inventory:
     """One reading of a VirtualNode, its pods and its services. `read` makes it, and updates the memory."""
 
-    def __init__(self, ctx: Context, node: VirtualNode, memory: Memory) -> None:
-        self.ctx, self.aws, self.node, self.memory = ctx, CloudMap(ctx), node, memory
+    def __init__(self, ctx: Context, owner: Owner, memory: Memory) -> None:
+        self.ctx, self.aws, self.node, self.memory = ctx, CloudMap(ctx), owner.node, memory
+        self.owner = owner
+        # Whether some of its instances may still lack its mark.
+        self.adopting = rules.may_have_unmarked(self.node)
+        # The addresses of unmarked instances that have its owner names, and that it cannot tell are its own.
+        self.unclaimed: set[str] = set()
         self.current: Registration | None = None
         self.registrations: list[Registration] = []
         self.sites: dict[str, Site] = {}
@@ -83,17 +92,18 @@ class Survey:
     @classmethod
     async def read(
         cls, ctx: Context, memory: Memory, *, thorough: bool = False, imagine_service: bool = False
-    ) -> "Survey | None":
+    ) -> "Inventory | None":
         """None if the VirtualNode is gone. Only a `thorough` survey checks the zones of settled instances."""
         node = await ctx.kube.get(VIRTUAL_NODE, ctx.name, ctx.namespace, model=VirtualNode)
         if not node:
             return None
-        survey = cls(ctx, node, memory)
+        survey = cls(ctx, Owner(node, await ctx.kube.cluster_uid()), memory)
         recorded = await survey._read_names()
         if survey.current:
             await survey._read_pods(survey.current)
         if survey.understood:
             await survey._read_sites(recorded)
+            await survey._sort_out_unmarked()
             if survey.home and survey.home.usable:
                 if imagine_service and not survey.home.service:
                     survey.home.service = Service("")
@@ -113,7 +123,8 @@ class Survey:
         def has_instances(each: Registration) -> bool:
             # An earlier spelling of the service's name has handed its instances on to the current one.
             inherited = site is self.home and self.current and each.owner == self.current.owner
-            return not inherited and bool(owned(site.instances, self.node, [each]))
+            ours = possibly_owned if self.adopting else owned
+            return not inherited and bool(ours(site.instances, self.owner, [each]))
 
         return [
             each
@@ -144,7 +155,7 @@ class Survey:
         if reference:
             with suppress(KindMissing):
                 mesh = await self.ctx.kube.get(MESH, reference.name)
-        mesh_name = rules.mesh_name(reference, mesh, recorded, await self.ctx.kube.cluster_uid())
+        mesh_name = rules.mesh_name(reference, mesh, recorded, self.owner.cluster_uid)
         return Registration(names.namespace_name, names.service_name, mesh_name, rules.aws_name(self.node))
 
     async def _read_pods(self, current: Registration) -> None:
@@ -158,8 +169,41 @@ class Survey:
         except InvalidSelector as error:
             self.faults["InvalidSelector"], self.understood = f"podSelector: {error}", False
         if self.understood:
-            pods = await self.ctx.kube.list(POD, self.ctx.namespace, labels=selector, model=Pod)
+            pods = await self._select(selector)
             self.pods = rules.endpoints(pods, await nodes.lost_nodes(self.ctx.kube, pods))
+
+    async def _select(self, selector: Selector) -> list[Pod]:
+        """List the selected pods, by which the owner then recognises its unmarked instances."""
+        pods = await self.ctx.kube.list(POD, self.ctx.namespace, labels=selector, model=Pod)
+        selected = {(pod.metadata.name, pod.status.address) for pod in pods}
+        self.owner = replace(self.owner, selector=selector, pods=selected)
+        return pods
+
+    async def _sort_out_unmarked(self) -> None:
+        """Decide which unmarked instances are this VirtualNode's, and whether it has adopted them all."""
+        memory, sites = self.memory, self.sites.values()
+        unmarked = [
+            (address, stored)
+            for site in sites
+            for address, stored in possibly_owned(site.instances, self.owner, site.registrations).items()
+            if OWNER not in stored
+        ]
+        if unmarked and not self.current:
+            # An invalid selector must not block a deletion. Without it, the instances are only unclaimed.
+            with suppress(InvalidSelector):
+                await self._select(Selector.parse(self.node.spec.pod_selector))
+        self.unclaimed = {
+            address for address, stored in unmarked if not self.owner.recognises(address, stored)
+        }
+        if self.unclaimed and self.adopting:
+            memory.unclaimed_since = memory.unclaimed_since or time.time()
+            if time.time() - memory.unclaimed_since >= ADOPTION_WAIT:
+                self.owner, self.unclaimed = replace(self.owner, takes_unclaimed=True), set()
+        else:
+            memory.unclaimed_since = None
+        # A service that was not read, or a registration that is still pending, could hide an unmarked one.
+        if not unmarked and not memory.operations and all(site.usable for site in sites):
+            self.adopting = False
 
     async def _read_sites(self, recorded: list[Registration]) -> None:
         memory = self.memory
@@ -196,7 +240,7 @@ class Survey:
             except CloudMapError as error:
                 if error.code != "ServiceNotFound":
                     raise
-        found = await find_service(self.aws, self.node, site.registrations)
+        found = await find_service(self.aws, self.owner, site.registrations)
         site.namespaces = found.namespaces
         return await self._read_service(site, found.service, ids_lost=True) if found.service else []
 
@@ -220,7 +264,7 @@ class Survey:
 
     async def _compare_home(self, home: Site, thorough: bool) -> None:
         service = home.service or Service("")
-        compared = (self.node, home.registrations, service, home.instances, self.pods)
+        compared = (self.owner, home.registrations, service, home.instances, self.pods)
         found = difference(*compared, {})
         doubtful = set(found.register)
         if thorough:
@@ -231,7 +275,7 @@ class Survey:
         if doubtful := doubtful - {op.address for op in self.memory.pending(service)}:
             found = difference(*compared, await self._locations(doubtful))
         self.difference, home.register, home.deregister = found, found.register, found.deregister
-        ours = owned(home.instances, self.node, home.registrations).keys() & self.pods.keys()
+        ours = owned(home.instances, self.owner, home.registrations).keys() & self.pods.keys()
         # An instance that is only being updated keeps serving, so it still counts as healthy for its gate.
         self.healthy = ours - {op.address for op in self.memory.pending(service) if not op.update}
         reports = self.memory.reports
@@ -253,7 +297,9 @@ class Survey:
         moving = {address for address, pod in self.pods.items() if pod.ready} - self.healthy
         for site in self.sites.values():
             if site is not self.home:
-                site.deregister = sorted(owned(site.instances, self.node, site.registrations).keys() - moving)
+                site.deregister = sorted(
+                    owned(site.instances, self.owner, site.registrations).keys() - moving
+                )
             busy = {op.address for op in self.memory.pending(site.service)} if site.service else set()
             site.register = {
                 address: wanted for address, wanted in site.register.items() if address not in busy

@@ -20,7 +20,7 @@ from longwatch.controllers.cloudmap.rules.progress import (
     Progress,
     digest,
 )
-from longwatch.controllers.cloudmap.survey import Site, Survey
+from longwatch.controllers.cloudmap.survey import Inventory, Site
 from longwatch.kube import Json
 
 _Write = Callable[[], Awaitable[None]]
@@ -107,7 +107,8 @@ async def release_services(ctx: Context, job: Job) -> bool:
     await ctx.each(
         [s for s in survey.sites.values() if s is not survey.home and not survey.remaining(s)], release
     )
-    if names := claim(survey.node, [each for each in survey.registrations if each in remaining]):
+    kept = [each for each in survey.registrations if each in remaining]
+    if names := claim(survey.node, kept, marked=not survey.adopting):
         await record_names(ctx, names)
     return not remaining and not survey.current
 
@@ -124,15 +125,15 @@ def _namespace_in(request: Json) -> Json:
     return namespace
 
 
-async def _survey_again(ctx: Context, job: Job) -> Survey | None:
+async def _survey_again(ctx: Context, job: Job) -> Inventory | None:
     """A fresh survey, or None if the VirtualNode no longer has the names that this pass recorded."""
-    survey = await Survey.read(ctx, job.memory, thorough=job.thorough, imagine_service=job.imagine_service)
+    survey = await Inventory.read(ctx, job.memory, thorough=job.thorough, imagine_service=job.imagine_service)
     if survey and survey.understood and (survey.node.metadata.uid, survey.current) == (job.uid, job.current):
         return survey
     return None
 
 
-async def _change(survey: Survey, site: Site, service: Service, address: str) -> None:
+async def _change(survey: Inventory, site: Site, service: Service, address: str) -> None:
     memory, wanted = survey.memory, site.register.get(address)
     request: Json = {"ServiceId": service.reference, "InstanceId": address}
     if wanted:
@@ -158,7 +159,7 @@ async def _change(survey: Survey, site: Site, service: Service, address: str) ->
         memory.reports.pop(address, None)
 
 
-async def _report(survey: Survey, site: Site, service: Service, address: str) -> None:
+async def _report(survey: Inventory, site: Site, service: Service, address: str) -> None:
     status = "HEALTHY" if site.report[address] else "UNHEALTHY"
     survey.memory.reports.pop(address, None)
     try:

@@ -3,23 +3,29 @@
 from datetime import timedelta
 
 from longwatch import Controller, Right, Watch
-from longwatch.controllers.rollout.activities.drain import cordon, drained, protected_pods_ended, uncordon
-from longwatch.controllers.rollout.activities.gates import soak_moved_on, window_opened
+from longwatch.controllers.rollout import old_runs
+from longwatch.controllers.rollout.activities.drain import protected_pods_ended, uncordon
+from longwatch.controllers.rollout.activities.gates import soak_moved_on
+from longwatch.controllers.rollout.activities.glance import is_unchanged
+from longwatch.controllers.rollout.activities.phases import await_gates, await_stages, drain_node
 from longwatch.controllers.rollout.activities.picking import pick_nodes
-from longwatch.controllers.rollout.activities.stages import complete, interrupt, run_stages, stage_ended
+from longwatch.controllers.rollout.activities.stages import complete, run_stages
+from longwatch.controllers.rollout.activities.surroundings import CLAIM, VOLUME, VOLUME_ATTACHMENT
 from longwatch.controllers.rollout.operation import UpdateNode
-from longwatch.controllers.rollout.rules.forms import FORMS
-from longwatch.controllers.rollout.rules.rival import DEPLOYMENT_LABEL, LEASE_NAME
+from longwatch.controllers.rollout.rules.fleet.rival import DEPLOYMENT_LABEL, LEASE_NAME
+from longwatch.controllers.rollout.rules.spec.kinds import FORMS, OWN_PREFIX
 from longwatch.controllers.rollout.settings import RolloutSettings
 from longwatch.controllers.rollout.workflow import RolloutWorkflow
 from longwatch.kube import CONFIG_MAP, DEPLOYMENT, EVENT, JOB, LEASE, NODE, POD, POD_DISRUPTION_BUDGET
 
 _NODE_FIELDS = (
     "metadata.labels",
-    "metadata.annotations",
+    *(f"metadata.annotations[{form.key('*')}]" for form in FORMS.values()),
+    f"metadata.annotations[{OWN_PREFIX}*]",
     "spec.taints",
     "spec.unschedulable",
     "status.nodeInfo.bootID",
+    "status.conditions[type=Ready].status",
 )
 _OWN_NAMESPACE = "rollout_namespace"
 
@@ -37,17 +43,17 @@ rollout = Controller(
     workflow=RolloutWorkflow,
     operations=[UpdateNode],
     steps=[
+        is_unchanged,
         pick_nodes,
-        window_opened,
-        cordon,
-        protected_pods_ended,
-        drained,
         run_stages,
-        stage_ended,
-        interrupt,
+        await_gates,
+        protected_pods_ended,
+        drain_node,
+        await_stages,
         uncordon,
         soak_moved_on,
         complete,
+        *old_runs.STEPS,
     ],
     rights=[
         *(Right(form.kind, "get list patch") for form in FORMS.values()),
@@ -65,6 +71,10 @@ rollout = Controller(
         Right(LEASE, "list", names=[LEASE_NAME]),
         Right(DEPLOYMENT, "list"),
         Right(EVENT, "create patch"),
+        Right(EVENT, "list", namespace_setting=_OWN_NAMESPACE),
+        Right(VOLUME_ATTACHMENT, "list"),
+        Right(CLAIM, "get"),
+        Right(VOLUME, "get"),
     ],
     resync=timedelta(minutes=1),
     settings=RolloutSettings(),

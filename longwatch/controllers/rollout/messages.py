@@ -3,10 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from longwatch.controllers.rollout.rules.forms import FORMS, NodeKeys
-from longwatch.controllers.rollout.rules.soak import Phase
-from longwatch.controllers.rollout.rules.spec import DrainConfig
-from longwatch.controllers.rollout.rules.turns import Action
+from longwatch.controllers.rollout.rules.fleet.lulls import Lull
+from longwatch.controllers.rollout.rules.node.decision import Action
+from longwatch.controllers.rollout.rules.node.soak import Phase
+from longwatch.controllers.rollout.rules.spec.kinds import FORMS, NodeKeys
+from longwatch.controllers.rollout.rules.spec.packages import DrainConfig
+
+# A stage that keeps failing would fill the history. After this many rounds the pass starts a new operation.
+MOST_ROUNDS = 200
 
 
 @dataclass(frozen=True)
@@ -24,21 +28,27 @@ class Visit:
         return f"{self.rollout}/{self.node}"
 
     @property
+    def revision(self) -> str:
+        return f"{self.uid}/{self.generation}"
+
+    @property
     def keys(self) -> NodeKeys:
         return NodeKeys(FORMS[self.form], self.rollout)
 
 
 @dataclass(frozen=True)
-class Operations:
+class KnownOperations:
     """What the last pass learnt about the operations.
 
     Attributes:
         running: For each object with operations under way, the `Due.revision` that they started with.
         failed: The error of each failed item.
+        lull: What spares the next passes a list of the fleet.
     """
 
     running: dict[str, str] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
+    lull: Lull | None = None
 
 
 @dataclass(frozen=True)
@@ -46,12 +56,11 @@ class Look:
     """The input of a pass's step.
 
     Attributes:
-        in_burst: Only watch events woke the pass, so more are likely to follow. A status change that only
-            copies the nodes' annotations is then put off.
+        running: The items whose operation is under way.
     """
 
-    operations: Operations
-    in_burst: bool = False
+    operations: KnownOperations
+    running: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -73,14 +82,15 @@ class Due:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Picked:
     """The result of a pass's look at the cluster.
 
     Attributes:
         refusal: Why this instance cannot run rollouts at all.
         rival: What shows that NVIDIA's operator is running.
         unfinished: The pass left some writes for the next one.
-        has_deferred: It put off a status change, because of `Look.in_burst`.
+        has_deferred: Only histories of 0.2.0 have this.
+        must_look_again: It waits for something that no watch reports, such as a closed gate.
     """
 
     due: list[Due] = field(default_factory=list)
@@ -90,6 +100,8 @@ class Survey:
     rival: str = ""
     unfinished: bool = False
     has_deferred: bool = False
+    must_look_again: bool = False
+    lull: Lull | None = None
 
 
 @dataclass(frozen=True)
@@ -102,11 +114,17 @@ class Work:
 
 @dataclass(frozen=True)
 class Drain:
-    """The part of the spec that a drain follows. `seconds_left` is None without a timeout."""
+    """The part of the spec that a drain follows.
+
+    Attributes:
+        seconds_left: None without a timeout.
+        is_held: Protected pods must end first.
+    """
 
     protected: dict[str, Any]
     config: DrainConfig
     seconds_left: float | None = None
+    is_held: bool = False
 
 
 @dataclass(frozen=True)
@@ -115,8 +133,9 @@ class Next:
 
     Attributes:
         seen: A wait ends early once the node no longer has this fingerprint.
-        interrupt_follows: The awaited stage is the last before an interrupt, so one step can record the
-            first and start the second.
+        interrupt_follows: Only histories of 0.2.0 have this.
+        title: Names a wait in the timeline.
+        seconds_left: A wait ends after this long, when a reboot is late or has timed out.
     """
 
     action: Action
@@ -126,6 +145,8 @@ class Next:
     drain: Drain | None = None
     soaks: bool = False
     interrupt_follows: bool = False
+    seconds_left: float | None = None
+    title: str = ""
 
 
 @dataclass(frozen=True)

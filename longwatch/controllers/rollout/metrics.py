@@ -9,8 +9,8 @@ from prometheus_client import REGISTRY
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from longwatch.controllers.rollout.rules.entries import STAGES, STATES
-from longwatch.controllers.rollout.rules.status import Report
+from longwatch.controllers.rollout.rules.node.package_state import STAGES, STATES
+from longwatch.controllers.rollout.rules.status.stored import StatusUpdate
 
 # Any worker may run the next pass, so one that has run none for this long stops reporting old figures.
 _LIFETIME = 90.0
@@ -51,7 +51,7 @@ def _gauges() -> _Gauges:
     return gauges
 
 
-def publish(reports: Sequence[Report]) -> None:
+def publish(reports: Sequence[StatusUpdate]) -> None:
     """Replace all the figures, which also removes those of deleted objects."""
     families: dict[str, GaugeMetricFamily] = {}
     for report in reports:
@@ -67,7 +67,7 @@ def publish(reports: Sequence[Report]) -> None:
     _gauges().families, _gauges().published_at = list(families.values()), time.monotonic()
 
 
-def _object_samples(report: Report) -> Iterator[_Sample]:
+def _object_samples(report: StatusUpdate) -> Iterator[_Sample]:
     counts = Counter(map(report.plan.node_status, report.plan.nodes))
     for status in _STATUSES:
         yield "status", {"status": status}, int(status == report.status["status"])
@@ -75,7 +75,7 @@ def _object_samples(report: Report) -> Iterator[_Sample]:
     yield "node_target_count", {}, len(report.plan.nodes)
 
 
-def _package_samples(report: Report) -> Iterator[_Sample]:
+def _package_samples(report: StatusUpdate) -> Iterator[_Sample]:
     for package in () if report.plan.is_invalid else report.plan.rollout.spec.packages.values():
         labels, key = {"package_name": package.name, "package_version": package.version}, package.key
         held = [each.state[key] for each in report.plan.nodes.values() if each.state and key in each.state]
@@ -87,7 +87,7 @@ def _package_samples(report: Report) -> Iterator[_Sample]:
         yield "package_restarts_count", labels, sum(entry.get("restarts", 0) for entry in held)
 
 
-def _batch_samples(report: Report) -> Iterator[_Sample]:
+def _batch_samples(report: StatusUpdate) -> Iterator[_Sample]:
     policy = report.plan.rollout.spec.deployment_policy or "legacy"
     for compartment, batch in report.plan.batches:
         labels = {"policy_name": policy, "compartment_name": compartment.name}

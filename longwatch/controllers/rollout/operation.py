@@ -1,27 +1,25 @@
 """The operation that takes one node through one object's packages."""
 
-import re
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import timedelta
 
 from temporalio import workflow
 
-from longwatch import Operation, StepFailed
-from longwatch.controllers.rollout.activities.drain import cordon, drained, protected_pods_ended, uncordon
-from longwatch.controllers.rollout.activities.gates import soak_moved_on, window_opened
-from longwatch.controllers.rollout.activities.stages import complete, interrupt, run_stages, stage_ended
-from longwatch.controllers.rollout.messages import Next, Soak, Visit, Work
+from longwatch import Context, Operation, StepFailed
+from longwatch.controllers.rollout import old_runs
+from longwatch.controllers.rollout.activities.drain import protected_pods_ended, uncordon
+from longwatch.controllers.rollout.activities.gates import soak_moved_on
+from longwatch.controllers.rollout.activities.phases import await_gates, await_stages, drain_node
+from longwatch.controllers.rollout.activities.stages import complete, run_stages
+from longwatch.controllers.rollout.messages import MOST_ROUNDS, Next, Soak, Visit, Work
 
-# A stage that keeps failing would fill the history. After this many rounds the pass starts a new operation.
-_MOST_ROUNDS = 200
-# A timeline names the stages, and leaves out their Jobs.
-_DETAILS = re.compile(r" \(.*?\)")
 _SOAK_STEPS = {"starting": "Wait until healthy", "soaking": "Soak", "failed": "Halt after a failed soak"}
 
 
 @workflow.defn(name="longwatch.rollout.UpdateNode", sandboxed=False)
 class UpdateNode(Operation[Visit]):
-    """Cordon, wait, drain, run the stages, interrupt, and uncordon.
+    """Cordon, drain, apply, config, reboot, check, uncordon and soak.
 
     The node's annotations say which of these is next, so that NVIDIA's tools can steer the work and a new
     operation can take it over. Packages that depend on each other can need several interrupts.
@@ -30,38 +28,49 @@ class UpdateNode(Operation[Visit]):
     """
 
     async def perform(self, visit: Visit) -> None:
-        if workflow.patched("give-way"):
-            await self.give_way(summary="Give way to nodes under way")
-        due = await self.write(run_stages, Work(visit), summary="Start stages")
-        work = Work(visit, due.order)
-        for _ in range(_MOST_ROUNDS):
+        if not workflow.patched("a-step-for-each-phase"):
+            return await old_runs.perform(self, visit, self._soak)
+        due = await self.write(run_stages, Work(visit), summary="Cordon if needed")
+        for _ in range(MOST_ROUNDS):
             match due.action:
                 case "window":
-                    await self.until(window_opened, visit, due, timeout=None, summary="Wait for the window")
+                    due = await self._see_through(await_gates, visit, due, "Wait for the gates")
                 case "drain":
-                    await self.write(cordon, visit, summary="Cordon")
-                    await self.until(
-                        protected_pods_ended, visit, due, timeout=None, summary="Wait for protected pods"
-                    )
-                    await self._drain(visit, due)
+                    if due.drain and due.drain.is_held:
+                        summary = "Wait for protected pods"
+                        await self.until(protected_pods_ended, visit, due, timeout=None, summary=summary)
+                    due = await self._see_through(drain_node, visit, due, "Drain")
                 case "wait":
-                    what = _DETAILS.sub("", due.waiting_for) or "stages"
-                    await self.until(stage_ended, visit, due, timeout=None, summary=f"Wait for {what}")
-                    if due.interrupt_follows:
-                        due = await self.write(interrupt, work, summary="Interrupt if the stage succeeded")
-                        continue
-                case "interrupt":
-                    due = await self.write(interrupt, work, summary="Interrupt")
-                    continue
+                    due = await self._see_through(await_stages, visit, due, due.title or "Wait for stages")
                 case "uncordon":
-                    await self.write(uncordon, visit, summary="Uncordon")
                     if due.soaks:
+                        await self.write(uncordon, visit, summary="Uncordon")
                         await self._soak(visit)
-                    await self.write(complete, visit, summary="Mark the node complete")
-                    return
-                case "stop":
-                    return
-            due = await self.write(run_stages, work, summary="Record results and start stages")
+                    return await self.write(complete, visit, summary="Complete" if due.soaks else "Uncordon")
+                case _:
+                    break
+        return None
+
+    async def _see_through(
+        self,
+        phase: Callable[[Context, Visit, Next], Awaitable[Next | None]],
+        visit: Visit,
+        due: Next,
+        summary: str,
+    ) -> Next:
+        """Wait for a phase to end. Its step then records the result, and starts what follows."""
+        seconds = due.drain.seconds_left if due.drain else due.seconds_left
+        timeout = timedelta(seconds=seconds) if seconds and seconds > 0 else None
+        try:
+            following = await self.until(phase, visit, due, timeout=timeout, summary=summary)
+        except StepFailed as error:
+            if not error.timed_out:
+                raise
+            return await self.write(run_stages, Work(visit, due.order), summary="Report the delay")
+        if following.action == "retry":
+            # A wait would retry a refused write for ever. A step fails the operation in time.
+            return await self.write(run_stages, Work(visit, due.order), summary="Try again")
+        return following
 
     async def _soak(self, visit: Visit) -> None:
         soak = Soak()
@@ -75,13 +84,3 @@ class UpdateNode(Operation[Visit]):
                 if not error.timed_out:
                     raise
                 soak = replace(soak, seconds_left=None)
-
-    async def _drain(self, visit: Visit, due: Next) -> None:
-        left = due.drain and due.drain.seconds_left
-        timeout = timedelta(seconds=left) if left and left > 0 else None
-        try:
-            await self.until(drained, visit, due, timeout=timeout, summary="Drain")
-        except StepFailed as error:
-            # `run_stages` reports the timeout. The node carries on if it empties later.
-            if not error.timed_out:
-                raise

@@ -1,4 +1,4 @@
-"""The rollout controller's settings. Each one stands for a setting of NVIDIA's operator."""
+"""The rollout controller's settings. Most stand for a setting of NVIDIA's operator."""
 
 import re
 from datetime import timedelta
@@ -36,6 +36,20 @@ class RolloutSettings(Settings):
         timedelta(hours=24), description="How long a failed Job is kept. Its stage then runs again."
     )
 
+    rollout_verify_reboot: bool = Field(
+        True, description="Wait for a new boot ID. Turn it off only for an agent that reboots nothing."
+    )
+    rollout_prometheus_url: str = Field("", description="The Prometheus that answers `block-on` queries.")
+    rollout_prometheus_token_file: str = Field("", description="A file with a bearer token for it.")
+    rollout_prometheus_ca_file: str = Field("", description="A file with the authority of its certificate.")
+
+    @field_validator("rollout_prometheus_url")
+    @classmethod
+    def _check_url(cls, url: str) -> str:
+        if "@" in url:
+            raise ValueError("it may hold no credentials; use --rollout-prometheus-token-file")
+        return _matching(r"|https?://[^\s/?#]+(/[^\s?#]*)?", url, "a URL such as http://prometheus:9090")
+
     @field_validator("rollout_namespace")
     @classmethod
     def _check_namespace(cls, name: str) -> str:
@@ -60,7 +74,7 @@ class RolloutSettings(Settings):
     @classmethod
     def _check_taint(cls, taint: str) -> str:
         pattern = r"|[A-Za-z0-9][-\w./]*(=[-\w.]*)?:(NoSchedule|PreferNoSchedule|NoExecute)"
-        return _matching(pattern, taint, "a taint such as example.com/new=true:NoSchedule")
+        return _matching(pattern, taint, "a taint such as example.com=new:NoSchedule")
 
 
 def _matching(pattern: str, text: str, what: str) -> str:

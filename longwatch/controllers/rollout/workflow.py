@@ -1,70 +1,101 @@
 """The rollout controller's one key: it picks nodes, and keeps an operation running on each."""
 
+from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 from temporalio import workflow
 
-from longwatch import Again, Done, Failed, KeyWorkflow, Outcome, Stalled
+from longwatch import Again, Done, Failed, KeyWorkflow, OperationStates, Outcome, Stalled
+from longwatch.controllers.rollout.activities.glance import is_unchanged
 from longwatch.controllers.rollout.activities.picking import pick_nodes
-from longwatch.controllers.rollout.messages import Look, Operations, Survey
+from longwatch.controllers.rollout.messages import KnownOperations, Look, Picked
 from longwatch.controllers.rollout.operation import UpdateNode
-from longwatch.controllers.rollout.rules.batches import LARGEST_BATCH
+from longwatch.controllers.rollout.rules.fleet.batches import LARGEST_BATCH
+from longwatch.controllers.rollout.rules.fleet.lulls import Lull
 
 _SOON = timedelta(milliseconds=200)
 _RESTART_DELAY = timedelta(seconds=1)
-# How long after the last event a status change that can wait is written.
-_QUIET = timedelta(seconds=5)
 # A Lease expires without an event.
 _RIVAL_RECHECK = timedelta(seconds=10)
-# Every pass reads every node. So in a large cluster passes are spaced out, by a second for this many nodes.
+_GATE_RECHECK = timedelta(seconds=15)
+# Outside a lull every pass lists the fleet, so passes are spaced out by a second for this many nodes.
 _NODES_PER_SECOND_OF_REST = 400
-# This many errors fit in what a workflow can remember.
-_MOST_FAILURES = 100
+# A run that 0.2.0 began remembers this many errors itself, and puts some status changes off for this long.
+_FAILURES_IN_0_2, _DELAY_IN_0_2 = 100, timedelta(seconds=5)
 
 
 @workflow.defn(name="longwatch.rollout", sandboxed=False)
 class RolloutWorkflow(KeyWorkflow):
     async def reconcile(self) -> Outcome:
-        before = self.recall(Operations) or Operations()
-        look = Look(before, in_burst=self.causes == {"event"})
+        before = self.recall(KnownOperations) or KnownOperations()
+        look = Look(before)
+        if asks_the_key := workflow.patched("states-from-the-key"):
+            states = await self.operation_states(UpdateNode, progress=False)
+            if before.lull and (outcome := await self._sit_out(before.lull, states)):
+                return outcome
+            busy = {item.partition("/")[0] for item in states.running}
+            revisions = {name: before.running.get(name, "") for name in sorted(busy | before.running.keys())}
+            self.remember(KnownOperations(revisions))
+            before = KnownOperations(revisions, states.failed)
+            look = Look(before, states.running)
         survey = await self.write(
             pick_nodes, look, rereads=True, slow=True, summary="Match, order and pick nodes"
         )
-        after, must_restart = await self._operate(survey, before)
-        self.remember(after)
+        # A pass that has not read the cluster does not know what is wanted.
+        if not (asks_the_key and (survey.refusal or survey.rival)):
+            after, must_restart, states = await self._operate(
+                survey, before, None if asks_the_key else _FAILURES_IN_0_2
+            )
+            self.remember(replace(after, failed={}) if asks_the_key else after)
         if survey.refusal:
             return Stalled(survey.refusal)
         if survey.rival:
             message = f"writing nothing while NVIDIA's operator runs: {survey.rival}"
             return Failed(message, retry_within=_RIVAL_RECHECK)
-        if after.running and survey.nodes > _NODES_PER_SECOND_OF_REST:
+        has_news = after.failed != before.failed or before.running.keys() - after.running.keys()
+        if survey.lull and not (has_news or must_restart):
+            lull = survey.lull.begun(workflow.now(), survey.summary, len(states.running), len(states.failed))
+            self.remember(KnownOperations(after.running, lull=lull))
+        elif after.running and survey.nodes > _NODES_PER_SECOND_OF_REST:
             rest = timedelta(seconds=survey.nodes / _NODES_PER_SECOND_OF_REST)
             await self.sleep(rest, summary="Let node changes gather")
-        has_news = after.failed != before.failed or before.running.keys() - after.running.keys()
         if survey.unfinished or has_news:
             return Again(_SOON, survey.summary)
         if must_restart or survey.has_deferred:
-            return Again(_RESTART_DELAY if must_restart else _QUIET, survey.summary)
-        return Done(survey.summary)
+            return Again(_RESTART_DELAY if must_restart else _DELAY_IN_0_2, survey.summary)
+        return Again(_GATE_RECHECK, survey.summary) if survey.must_look_again else Done(survey.summary)
 
-    async def _operate(self, survey: Survey, before: Operations) -> tuple[Operations, bool]:
-        """Returns what the next pass must know, and whether an operation is waiting to start again.
+    async def _sit_out(self, lull: Lull, states: OperationStates) -> Outcome | None:
+        """The outcome of a pass that need not list the fleet, or None if it must."""
+        now = workflow.now()
+        if self.causes & {"manual", "retry"} or not lull.lasts(now, len(states.running), len(states.failed)):
+            return None
+        if not await self.read(is_unchanged, lull.objects, summary="Look for edits"):
+            return None
+        return Again(lull.until - now, lull.summary) if lull.until else Done(lull.summary)
+
+    async def _operate(
+        self, survey: Picked, before: KnownOperations, most_failures: int | None
+    ) -> tuple[KnownOperations, bool, OperationStates]:
+        """Returns what the next pass must know, whether an operation waits to start again, and the states.
 
         Cancelling an operation undoes nothing, and the next one goes on from what the cluster records. So an
         edit takes effect at once: the object's operations are cancelled, and start again when all have ended.
         """
-        current = [due for due in survey.due if before.running.get(due.rollout, due.revision) == due.revision]
+        running = {name: revision for name, revision in before.running.items() if revision or most_failures}
+        current = [due for due in survey.due if running.get(due.rollout, due.revision) == due.revision]
         wanted = {visit.item: visit for due in current for visit in due.visits()}
-        options = {"cancel_unwanted": True, "count_failed": False}
-        states = await self.operate(UpdateNode, wanted, limit=LARGEST_BATCH, **options)
+        options: dict[str, Any] = {"cancel_unwanted": True, "count_failed": False}
+        states = await self.operate(UpdateNode, wanted, limit=LARGEST_BATCH, progress=False, **options)
         if done := set(states.done):
             # These have ended and are due again. An item runs again only after it was not wanted.
             others = {item: visit for item, visit in wanted.items() if item not in done}
-            states = await self.operate(UpdateNode, others, limit=LARGEST_BATCH, **options)
-        revisions = {due.rollout: due.revision for due in current} | before.running
+            states = await self.operate(UpdateNode, others, limit=LARGEST_BATCH, progress=False, **options)
+        revisions = {due.rollout: due.revision for due in current} | running
         busy = sorted({item.partition("/")[0] for item in states.running})
-        failed = sorted(item for item in states.failed if item in wanted)[:_MOST_FAILURES]
-        known = Operations(
+        failed = sorted(item for item in states.failed if item in wanted)[:most_failures]
+        known = KnownOperations(
             {name: revisions.get(name, "") for name in busy}, {i: states.failed[i] for i in failed}
         )
-        return known, bool(done)
+        return known, bool(done), states

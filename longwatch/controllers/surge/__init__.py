@@ -42,6 +42,8 @@ _WATCHES = [
             "status.observedGeneration",
             "status.disruptionsAllowed",
             "status.currentHealthy",
+            # This tells of another workload's new pod before it is ready, and so before a surge can harm it.
+            "status.expectedPods",
             "status.conditions[type=DisruptionAllowed].reason",
         ],
         keys=wakeups.for_budget_status,

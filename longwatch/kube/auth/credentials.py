@@ -11,7 +11,7 @@ from pathlib import Path
 
 from longwatch.kube.auth import exec_plugin, oidc
 from longwatch.kube.auth.endpoint import Endpoint, pem
-from longwatch.kube.auth.kubeconfig import Context
+from longwatch.kube.auth.kubeconfig import KubeContext
 from longwatch.kube.errors import ConfigError
 
 REREAD_FILES = 60.0
@@ -28,7 +28,7 @@ class Credential:
 
 
 class Credentials:
-    def __init__(self, context: Context, endpoint: Endpoint) -> None:
+    def __init__(self, context: KubeContext, endpoint: Endpoint) -> None:
         self._fetch = _source(context, endpoint)
         self._current: Credential | None = None
         self._refresh: asyncio.Task[Credential] | None = None
@@ -65,11 +65,11 @@ class Credentials:
         return self._current
 
 
-def _source(context: Context, endpoint: Endpoint) -> Callable[[], Awaitable[Credential]]:
+def _source(context: KubeContext, endpoint: Endpoint) -> Callable[[], Awaitable[Credential]]:
     user = context.user
     if not endpoint.secure:
         # Like kubectl, send no credential in the clear.
-        return _Files(Context(context.origin, context.cluster, {})).read
+        return _Files(KubeContext(context.origin, context.cluster, {})).read
     files = _Files(context)
     if "auth-provider" in user:
         return partial(_from_provider, oidc.Provider(context), files)
@@ -86,15 +86,16 @@ async def _from_plugin(plugin: exec_plugin.Plugin) -> Credential:
 
 
 async def _from_provider(provider: oidc.Provider, files: "_Files") -> Credential:
-    token = await provider.token()
+    token, expires = await provider.token()
     on_disk = await files.read()
-    return Credential(_bearer(token, "the oidc auth-provider"), on_disk.certificate, on_disk.expires)
+    header = _bearer(token, "the oidc auth-provider")
+    return Credential(header, on_disk.certificate, min(expires, on_disk.expires))
 
 
 class _Files:
     """The credentials in the kubeconfig, and in the files that it names, which may be rotated."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: KubeContext) -> None:
         self._user, self._origin = context.user, context.origin
         self.last = self._load()
 

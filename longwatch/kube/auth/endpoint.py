@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from yarl import URL
 
-from longwatch.kube.auth.kubeconfig import Context, is_true
+from longwatch.kube.auth.kubeconfig import KubeContext, is_true
 from longwatch.kube.errors import ConfigError
 from longwatch.kube.kinds import Json
 
@@ -31,7 +31,7 @@ class _FixedNameContext(ssl.SSLContext):
 
 
 class Endpoint:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: KubeContext) -> None:
         cluster = context.cluster
         self.origin = context.origin
         self.authority = pem(cluster, "certificate-authority", self.origin)
@@ -117,7 +117,7 @@ def pem(entry: Json, key: str, origin: str) -> bytes | None:
         raise ConfigError(f"the {key}-data of {origin} is not base64: encode the whole PEM file") from None
 
 
-def impersonation(context: Context) -> list[tuple[str, str]]:
+def impersonation(context: KubeContext) -> list[tuple[str, str]]:
     """The headers for a user's `as`, `as-uid`, `as-groups` and `as-user-extra`."""
     user = context.user
     headers = [("Impersonate-Group", str(group)) for group in user.get("as-groups", ())]

@@ -15,7 +15,7 @@ from typing import IO
 import orjson
 
 from longwatch.kube.auth.endpoint import Endpoint, memory_folder
-from longwatch.kube.auth.kubeconfig import Context, is_true
+from longwatch.kube.auth.kubeconfig import KubeContext, is_true
 from longwatch.kube.errors import ConfigError
 from longwatch.kube.kinds import Json
 
@@ -29,7 +29,7 @@ _SECRET_LIKE = re.compile(
 
 
 class Plugin:
-    def __init__(self, context: Context, endpoint: Endpoint) -> None:
+    def __init__(self, context: KubeContext, endpoint: Endpoint) -> None:
         spec = context.user["exec"]
         what = f"the exec plugin of {context.origin}"
         if not spec.get("command") or spec.get("apiVersion") not in _VERSIONS:
@@ -112,7 +112,7 @@ class Plugin:
         return ConfigError(f"exec plugin {self.name} {fault}; run it by hand, and log in again if it asks")
 
 
-def _cluster_info(context: Context, endpoint: Endpoint) -> Json:
+def _cluster_info(context: KubeContext, endpoint: Endpoint) -> Json:
     info: Json = {
         key: context.cluster[key]
         for key in ("server", "tls-server-name", "proxy-url")

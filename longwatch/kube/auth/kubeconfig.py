@@ -5,6 +5,7 @@ imported. It could pick another cluster than kubectl does, so the files are read
 """
 
 import os
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import yaml
 
 from longwatch.kube.errors import ConfigError
 from longwatch.kube.kinds import Json
+from longwatch.kube.yaml_loader import Excessive, Loader
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _PATHS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
@@ -32,6 +34,7 @@ _TEXTS = (
     "as-uid",
     "cluster",
     "user",
+    "namespace",
 )
 _SHAPES = dict.fromkeys(_TEXTS, str) | {
     "exec": dict,
@@ -43,24 +46,20 @@ _SHAPES = dict.fromkeys(_TEXTS, str) | {
 
 
 @dataclass(frozen=True)
-class Context:
+class KubeContext:
     """A kubeconfig's `cluster` and `user` entries, with absolute paths. `origin` names them in errors."""
 
     origin: str
     cluster: Json = field(repr=False)
     user: Json = field(repr=False)
+    namespace: str = "default"
+    # Where the user is defined, for an auth-provider to save its tokens.
+    user_file: Path | None = None
+    user_name: str = ""
 
 
-class _TextLoader(yaml.composer.Composer, yaml.CSafeLoader):
-    """Leaves scalars as text, so that a context named `no` or `2024-01-01` keeps its name.
-
-    It parses with libyaml, from which kubectl's parser was ported, so both accept a tab in the same places.
-    The composer is Python's, which raises RecursionError on deep nesting where the C one would crash.
-    """
-
-    def __init__(self, content: bytes) -> None:
-        yaml.CSafeLoader.__init__(self, content)
-        yaml.composer.Composer.__init__(self)
+class _TextLoader(Loader):
+    """Leaves scalars as text, so that a context named `no` or `2024-01-01` keeps its name."""
 
 
 _TextLoader.yaml_implicit_resolvers = {
@@ -73,7 +72,7 @@ def is_true(value: object) -> bool:
     return str(value).lower() in ("true", "yes", "y", "on")
 
 
-def load_context(kubeconfig: str | os.PathLike[str] | None, context: str | None) -> Context:
+def load_context(kubeconfig: str | os.PathLike[str] | None, context: str | None) -> KubeContext:
     """Use the given file, else those in KUBECONFIG, else ~/.kube/config, else the pod's service account."""
     listed = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
     if kubeconfig:
@@ -107,10 +106,61 @@ def load_context(kubeconfig: str | os.PathLike[str] | None, context: str | None)
         )
     if user and user not in users:
         raise ConfigError(f"{origin} names user {user!r}, who is not defined: add it under `users`")
-    return Context(origin, clusters[cluster], users.get(user, {}))
+    user_file = next((file[0].resolve() for file in files if user in _merged([file], "user")), None)
+    namespace = contexts[name].get("namespace", "default")
+    return KubeContext(origin, clusters[cluster], users.get(user, {}), namespace, user_file, user)
 
 
-def _in_cluster() -> Context | None:
+def read_user(path: Path, name: str) -> Json:
+    """A user's entry as it is now. Empty if it has gone, or came from a pipe, which can be read only once."""
+    return _merged([(path, _read(path))], "user").get(name, {}) if os.path.isfile(path) else {}
+
+
+def update_auth_provider(path: Path, user: str, settings: dict[str, str]) -> None:
+    """Save settings in a user's auth-provider. As with kubectl, the file loses its comments."""
+    # kubectl does not write while this file exists. Renaming it means that no reader sees half a kubeconfig.
+    lock = Path(f"{path}.lock")
+    try:
+        with open(lock, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as new:
+            try:
+                # Opening it for writing respects a file that was made read-only.
+                with path.open("r+b") as old:
+                    new.write(_with_settings(old.read(), user, settings))
+                    owner = os.fstat(old.fileno())
+                new.flush()
+                os.fsync(new.fileno())
+                os.chown(lock, owner.st_uid, owner.st_gid)
+                shutil.copymode(path, lock)
+                lock.replace(path)
+            except BaseException:
+                lock.unlink()
+                raise
+    except OSError as error:
+        raise ConfigError(f"cannot write kubeconfig {path}: {error}") from None
+    except (yaml.YAMLError, ValueError, LookupError):
+        raise ConfigError(f"cannot write kubeconfig {path}: it has changed, or is not valid YAML") from None
+
+
+def _with_settings(content: bytes, user: str, settings: dict[str, str]) -> bytes:
+    """Edits nodes and not values, so that every other scalar keeps its spelling, and JSON stays JSON."""
+
+    def fields(node: Any) -> dict[str, Any]:
+        yaml.constructor.SafeConstructor().flatten_mapping(node)
+        return {key.value: value for key, value in node.value}
+
+    def text(value: str) -> yaml.ScalarNode:
+        return yaml.ScalarNode("tag:yaml.org,2002:str", value, style='"')
+
+    documents = list(yaml.compose_all(content, Loader))
+    entries = map(fields, fields(documents[0])["users"].value)
+    [entry] = [each for each in entries if each.get("name", text("")).value == user]
+    config = fields(fields(entry["user"])["auth-provider"])["config"]
+    config.value = [pair for pair in config.value if pair[0].value not in settings]
+    config.value += [(text(key), text(value)) for key, value in settings.items()]
+    return yaml.serialize_all(documents, width=2**30, allow_unicode=True, encoding="utf-8")
+
+
+def _in_cluster() -> KubeContext | None:
     host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT")
     if not host or not port or not os.path.exists(SERVICE_ACCOUNT / "token"):
         return None
@@ -119,7 +169,9 @@ def _in_cluster() -> Context | None:
         "certificate-authority": str(SERVICE_ACCOUNT / "ca.crt"),
         "disable-compression": True,
     }
-    return Context("the pod's service account", cluster, {"tokenFile": str(SERVICE_ACCOUNT / "token")})
+    user, own = {"tokenFile": str(SERVICE_ACCOUNT / "token")}, SERVICE_ACCOUNT / "namespace"
+    namespace = own.read_text().strip() if own.exists() else "default"
+    return KubeContext("the pod's service account", cluster, user, namespace)
 
 
 def _read(path: Path) -> Json:
@@ -130,6 +182,8 @@ def _read(path: Path) -> Json:
         raise ConfigError(f"cannot read kubeconfig {path}: {error.strerror}; {fix}") from None
     try:
         document = _decode(content)
+    except Excessive as error:
+        raise ConfigError(f"cannot read kubeconfig {path}: {error}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         # The parser's own message quotes the line, which may hold a token.
         mark = getattr(error, "problem_mark", None)

@@ -6,7 +6,7 @@ from typing import Any
 from longwatch.kube.crd.defaults import storable
 from longwatch.kube.crd.describing import HIDDEN_CHECK, NO_SCHEMA
 from longwatch.kube.kinds import Json
-from longwatch.kube.markers import COLUMNS, RULES
+from longwatch.kube.markers import COLUMNS, LIST_KEYS, RULES
 
 _ANYTHING = "x-kubernetes-preserve-unknown-fields"
 _SCALARS = ("string", "integer", "number", "boolean")
@@ -14,8 +14,10 @@ _SCALARS = ("string", "integer", "number", "boolean")
 _KEPT = {"description", "type", "enum", "required", "nullable", "pattern", "minimum", "maximum", "multipleOf"}
 _KEPT |= {limit + unit for limit in ("min", "max") for unit in ("Length", "Items", "Properties")}
 _ONLY_FOR_READERS = {"title", "examples", "deprecated", "readOnly", "writeOnly"}
-# The formats for which the API server accepts no more than pydantic does.
+# The formats for which the API server accepts no more than pydantic does, given _UUID.
 _CHECKED_FORMATS = {"date", "date-time", "uuid", "uuid3", "uuid4", "uuid5", "ipv4", "ipv6", "int32", "int64"}
+# The API server lets each hyphen be left out by itself, and pydantic wants all of them or none.
+_UUID = "^([0-9a-fA-F]{32}|[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})$"
 # Lookaround and backreferences, after an even number of backslashes.
 _NOT_IN_GO = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?(?:[=!>]|<[=!]|P=)|\\[1-9Z])")
 
@@ -51,6 +53,7 @@ class Converter:
             return self.convert(self._without_union(schema, path), path, parents)
 
         rest = {key: value for key, value in schema.items() if key not in _ONLY_FOR_READERS}
+        rest.pop(LIST_KEYS, None)
         _check(rest, path)
         self._add_columns(rest.pop(COLUMNS, ()), rest, path)
         default = rest.pop("default", None)
@@ -89,9 +92,11 @@ class Converter:
     def _children(self, schema: Json, path: str, parents: tuple[str, ...]) -> Json:
         """Remove the keywords about nested values from `schema`, and return their converted forms."""
         if schema.get("type") == "array":
+            keys = self.resolve(schema.get("items", {})).get(LIST_KEYS)
             items = self.convert(schema.pop("items", {}), f"{path}[*]", parents)
             if not schema.pop("uniqueItems", False):
-                return {"items": items}
+                as_map = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": list(keys or ())}
+                return {"items": items} | (as_map if keys else {})
             if items.get("type") not in _SCALARS:
                 raise Inexpressible(
                     path, "a set in a CRD holds only strings, numbers or booleans; use a list"
@@ -157,6 +162,8 @@ def _limits(schema: Json, path: str) -> Json:
                 limits |= {bound: value, exclusive: True}
     if (name := schema.pop("format", None)) in _CHECKED_FORMATS:
         limits["format"] = name
+        if name.startswith("uuid"):
+            limits |= {"allOf": [{"pattern": _UUID}]} if "pattern" in schema else {"pattern": _UUID}
     elif name and RULES not in schema:
         raise Inexpressible(
             path, f"the API server cannot check the format {name}; use a pattern or add a Rule"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from rich.console import Console
 
 from longwatch.local.definitions import OWN_CRDS
-from longwatch.local.demo import kernel, tour
+from longwatch.local.demo import bad_update, kernel, tour
 from longwatch.local.demo.stage import Stage
 from longwatch.local.playground import directions, playground
 from longwatch.local.stack import Stack
@@ -27,6 +27,7 @@ async def _perform(stack: Stack, console: Console, began: float, keep: bool) -> 
     signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGINT))
     async with Stage.set(stack, console) as stage, tour.planner(stage) as records:
         await kernel.update(stage)
+        await bad_update.stops(stage)
         await tour.cluster_profiles(stage)
         await tour.skyhooks(stage)
         await tour.intents(stage, records)

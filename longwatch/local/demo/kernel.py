@@ -5,13 +5,14 @@ import json
 import math
 import signal
 
-from longwatch.controllers.rollout.rules.forms import NODEWRIGHT
-from longwatch.kube import NODE, POD, POD_DISRUPTION_BUDGET, Json, is_condition_true
+from longwatch.controllers.rollout.rules.spec.kinds import NODEWRIGHT
+from longwatch.kube import NODE, POD, POD_DISRUPTION_BUDGET, Json, annotations_of, is_condition_true
 from longwatch.local.demo.stage import MANIFESTS, Stage, exit_code
 from longwatch.local.demo.witness import NAMESPACE, Witness
 from longwatch.local.kubelet import Nodes, PodRule
+from longwatch.local.kubelet.nodes import REBOOT
 from longwatch.local.playground import LONGWATCH, NODES
-from longwatch.local.processes import Child
+from longwatch.process.children import Child
 
 _NAME = "kernel-update"
 _REFUSAL = "Cannot evict pod as it would violate the pod's disruption budget."
@@ -82,7 +83,8 @@ async def _killed_in_a_reboot(stage: Stage, nodes: Nodes, worker: Child) -> None
     stage.heading("3. Approve it, and kill the worker while the second node reboots")
 
     async def is_up() -> bool:
-        return is_condition_true(await stage.kube.get(NODE, "node-2") or {}, "Ready")
+        # A node that is down reads Ready for most of a minute.
+        return REBOOT not in annotations_of(await stage.kube.get(NODE, "node-2") or {})
 
     # The reboot lasts until the worker is dead, however slow this machine is.
     await nodes.set_reboot_seconds("node-2", math.inf)

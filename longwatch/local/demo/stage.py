@@ -12,13 +12,13 @@ from typing import Self
 from rich.console import Console
 from temporalio.client import Client
 
-from longwatch.client.remote import read_status
+from longwatch.client.keys import read_status
 from longwatch.core.text import one_line
 from longwatch.kube import Json, Kube
 from longwatch.local.errors import StackError
 from longwatch.local.playground import LONGWATCH
-from longwatch.local.processes import Child
 from longwatch.local.stack import Stack
+from longwatch.process.children import Child
 
 MANIFESTS = Path(__file__).parent
 COOLDOWN = "3s"

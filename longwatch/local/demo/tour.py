@@ -29,7 +29,7 @@ async def planner(stage: Stage) -> AsyncIterator[list[Json]]:
 
 
 async def cluster_profiles(stage: Stage) -> None:
-    stage.heading("5. clusterprofile: a cluster that joins a bound set gets a ClusterProfile")
+    stage.heading("6. clusterprofile: a cluster that joins a bound set gets a ClusterProfile")
     await stage.apply("fleet")
     # On a real hub, Open Cluster Management sets this.
     bound = {"conditions": set_condition([], "Bound", True, "ClusterSetBound", now=datetime.now(UTC))}
@@ -46,7 +46,7 @@ async def cluster_profiles(stage: Stage) -> None:
 
 
 async def skyhooks(stage: Stage) -> None:
-    stage.heading("6. skyhook: nodes that come to match a Skyhook are labelled")
+    stage.heading("7. skyhook: nodes that come to match a Skyhook are labelled")
     await stage.apply("tuning")
     await stage.kubectl("label", "nodes", "node-1", "node-2", "accelerator=gpu")
 
@@ -59,7 +59,7 @@ async def skyhooks(stage: Stage) -> None:
 
 
 async def intents(stage: Stage, records: list[Json]) -> None:
-    stage.heading("7. intent: a changed Intent reaches your planner, a Temporal activity")
+    stage.heading("8. intent: a changed Intent reaches your planner, a Temporal activity")
     await stage.apply("checkout")
 
     async def latency() -> object:
@@ -73,7 +73,7 @@ async def intents(stage: Stage, records: list[Json]) -> None:
 
 
 async def cloud_map(stage: Stage) -> None:
-    stage.heading("8. cloudmap: a new pod is registered in AWS Cloud Map (here, moto)")
+    stage.heading("9. cloudmap: a new pod is registered in AWS Cloud Map (here, moto)")
     await stage.apply("catalog")
 
     def registered() -> set[str]:

@@ -5,7 +5,18 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from longwatch.controllers.eviction import is_live
-from longwatch.kube import DEPLOYMENT, NODE, POD, Json, Kind, Kube, informer, is_condition_true
+from longwatch.kube import (
+    DEPLOYMENT,
+    NODE,
+    POD,
+    Json,
+    Kind,
+    Kube,
+    annotations_of,
+    informer,
+    is_condition_true,
+)
+from longwatch.local.kubelet.nodes import REBOOT
 
 NAMESPACE = "shop"
 
@@ -62,7 +73,7 @@ class Witness:
     def _see_node(self, node: Json, _: bool) -> None:
         name = node["metadata"]["name"]
         (self._cordoned.add if node["spec"].get("unschedulable") else self._cordoned.discard)(name)
-        (self._down.discard if is_condition_true(node, "Ready") else self._down.add)(name)
+        (self._down.add if REBOOT in annotations_of(node) else self._down.discard)(name)
         if self._cordoned and self.cordons[-1:] != [sorted(self._cordoned)]:
             self.cordons.append(sorted(self._cordoned))
         if self.ready_counts:

@@ -2,10 +2,11 @@
 
 import asyncio
 import sys
+from pathlib import Path
 
 from longwatch.kube import Kube, KubeError
 from longwatch.kube.backoff import Backoff
-from longwatch.local.kubelet.logs import serving_logs
+from longwatch.local.kubelet.api import serving_api
 from longwatch.local.kubelet.sync import Kubelet
 
 
@@ -16,8 +17,8 @@ async def main(kubeconfig: str, port: str, certificate: str, key: str) -> None:
         try:
             async with await Kube.connect(kubeconfig) as kube:
                 await kube.cluster_uid()
-                kubelet = Kubelet(kube, int(port))
-                async with serving_logs(kubelet, certificate, key):
+                kubelet = Kubelet(kube, int(port), Path(kubeconfig).with_name("hosts"))
+                async with serving_api(kubelet, certificate, key):
                     await kubelet.run()
         except KubeError as error:
             print(error, flush=True)

@@ -12,6 +12,8 @@ from longwatch.local.kubelet.nodes import Machine
 from longwatch.local.kubelet.rules import PodRule
 
 KILLED = 143
+# What a container runtime reports for a container that it finds gone after a boot.
+_LOST = 255
 _LONGEST_BACKOFF = 10  # Seconds. A real kubelet waits from 10 s to 5 min, which no test has time for.
 
 
@@ -26,6 +28,8 @@ class Container:
     failed_pods: int
     machine: Machine
     now: datetime
+    pod: Json
+    spec: Json
     again_in: float = math.inf
     wants_reboot: bool = False
 
@@ -41,14 +45,20 @@ class Container:
         return None if restarts else code
 
     def advance(self) -> None:
-        state = self.status["state"]
-        if self.running and (self.machine.down or self._started()[0] != self.machine.boot_id):
+        machine, state = self.machine, self.status["state"]
+        is_shutting_down = machine.stopping and machine.kind != "delayed"
+        if self.running and self._started()[0] != machine.boot_id:
+            self.end(KILLED if machine.kind.startswith("graceful") else _LOST)
+        elif self.running and machine.stopping and self._reboots():
+            # The agent takes the end of its `reboot` command by a signal for a failure.
+            self.end(1 if is_shutting_down else 0)
+        elif self.running and is_shutting_down:
             self.end(KILLED)
-        elif self.machine.down or self.exit_code is not None:
+        elif is_shutting_down or self.exit_code is not None:
             return
         elif "terminated" in state:
             self.status["lastState"] = state
-            if state["terminated"]["exitCode"] == KILLED and self._started()[0] != self.machine.boot_id:
+            if self._started()[0] != machine.boot_id:
                 self._start()  # The kubelet forgets its backoff when the machine reboots.
             else:
                 self._wait("CrashLoopBackOff", "back-off restarting failed container")
@@ -57,14 +67,17 @@ class Container:
         elif self._backoff_is_over():
             self._start()
 
-    def end(self, code: int) -> None:
+    def end(self, code: int, output: str | None = None) -> None:
         ended = {
             "exitCode": code,
-            "reason": "Error" if code else "Completed",
+            "reason": "Unknown" if code == _LOST else "Error" if code else "Completed",
             "startedAt": self.status["state"]["running"].get("startedAt"),
             "finishedAt": timestamp(self.now),
             "containerID": self.status.get("containerID"),
         }
+        tells = code and self.spec.get("terminationMessagePolicy") == "FallbackToLogsOnError"
+        if tells and (message := (output or self.rule.log)[-2048:]):
+            ended["message"] = message
         self.status |= {"state": {"terminated": ended}, "ready": False, "started": False}
 
     def _start(self) -> None:
@@ -81,13 +94,35 @@ class Container:
         self._run()
 
     def _run(self) -> None:
-        rule, attempt = self.rule, self.status["restartCount"] + self.failed_pods
-        if rule.hold or (rule.seconds and not self._reached(self._started()[1] + rule.seconds)):
+        rule, files = self.rule, self.machine.files
+        if rule.needs and files.read(rule.needs) is None and rule.needs not in self._made_by_the_kubelet():
+            self.end(1, f"{rule.needs}: No such file or directory")
+        elif rule.hold or (rule.seconds and not self._reached(self._started()[1] + rule.seconds)):
             return
-        if rule.reboot and attempt == 0:
+        elif self._reboots():
             self.wants_reboot = True
         elif codes := rule.exit_codes or ([0] if self.ends_by_itself else []):
-            self.end(codes[min(attempt - rule.reboot, len(codes) - 1)])
+            self.end(code := codes[max(0, min(self._attempt() - rule.reboot, len(codes) - 1))])
+            if rule.creates and not code:
+                files.write(rule.creates)
+
+    def _attempt(self) -> int:
+        return int(self.status["restartCount"] + self.failed_pods)
+
+    def _reboots(self) -> bool:
+        marker = self.rule.reboot_marker
+        is_first_pod = not marker or self.machine.files.read(marker) in (None, self.pod["metadata"]["uid"])
+        return self.rule.reboot and self._attempt() == 0 and is_first_pod
+
+    def _made_by_the_kubelet(self) -> list[str]:
+        """It sets up only the volumes that a container mounts."""
+        mounted = {mount["name"] for mount in self.spec.get("volumeMounts", ())}
+        volumes = (
+            each.get("hostPath", {})
+            for each in self.pod["spec"].get("volumes", ())
+            if each["name"] in mounted
+        )
+        return [each["path"] for each in volumes if each.get("type") == "DirectoryOrCreate"]
 
     def _wait(self, reason: str, message: str) -> None:
         self.status["state"] = {"waiting": {"reason": reason, "message": message}}

@@ -31,12 +31,32 @@ class Nodes:
         labels: Mapping[str, str] | None = None,
         rules: Iterable[PodRule] = (),
         reboot_seconds: float = 1,
+        reboot_kind: nodes.RebootKind = "plain",
+        shutdown_seconds: float = 1,
+        notice_seconds: float = nodes.NOTICE,
     ) -> str:
-        """Create a node, and return its name once it is Ready. Each reboot lasts `reboot_seconds`."""
+        """Create a node, and return its name once it is Ready.
+
+        Args:
+            reboot_seconds: How long the node is down in each reboot.
+            reboot_kind: `plain`, `graceful`, `graceful-unreported`, `slow-shutdown` or `delayed`.
+            shutdown_seconds: How long the kubelet outlives the request for a reboot, in a `graceful`,
+                `slow-shutdown` or `delayed` one.
+            notice_seconds: How long the node can be down before it reads `Unknown`.
+        """
+        if reboot_kind not in nodes.REBOOT_KINDS:
+            raise ValueError(
+                f"reboot_kind must be one of {', '.join(nodes.REBOOT_KINDS)}, not {reboot_kind!r}"
+            )
         name = name or f"node-{uuid.uuid4().hex[:8]}"
         manifest = node(name, labels)
-        annotations = {nodes.RULES: write_rules(rules), nodes.REBOOT_SECONDS: str(reboot_seconds)}
-        manifest["metadata"]["annotations"] = annotations
+        manifest["metadata"]["annotations"] = {
+            nodes.RULES: write_rules(rules),
+            nodes.REBOOT_SECONDS: str(reboot_seconds),
+            nodes.REBOOT_KIND: reboot_kind,
+            nodes.SHUTDOWN_SECONDS: str(shutdown_seconds),
+            nodes.NOTICE_SECONDS: str(notice_seconds),
+        }
         await self._kube.create(NODE, manifest)
         self._added.append(name)
         await self._wait(name, lambda found: nodes.RULES_READ in found)
@@ -49,7 +69,7 @@ class Nodes:
         await self._wait(name, lambda found: found.get(nodes.RULES_READ) == read_rules(text)[1])
 
     async def reboot(self, name: str) -> None:
-        """Begin a reboot, and return once the kubelet has taken the node down."""
+        """Begin a reboot, and return once the kubelet has taken the request."""
         await self._annotate(name, nodes.REBOOT, "now")
         await self._wait(name, lambda found: found.get(nodes.REBOOT) != "now")
 

@@ -17,6 +17,7 @@ class PodStep:
     status: Json
     again_in: float = math.inf
     wants_reboot: bool = False
+    reboot_marker: str = ""
 
 
 def has_ended(pod: Json) -> bool:
@@ -38,12 +39,21 @@ def rules_of(pod: Json, machine: Machine) -> dict[str, PodRule]:
 def next_step(pod: Json, machine: Machine, address: str, failed_pods: int, now: datetime) -> PodStep:
     """Run the pod as far as it gets without waiting. `failed_pods` counts its Job's earlier attempts."""
     rules, status = rules_of(pod, machine), pod["status"]
-    if "startTime" not in status:
-        if machine.down:
-            return PodStep({})
-        if reason := next((rule.refuse for rule in rules.values() if rule.refuse), None):
-            refusal = {"phase": "Failed", "reason": reason, "message": "Pod was rejected: a rule says so"}
-            return PodStep(_without_job_backoff(refusal, pod, rules, now))
+    is_new, is_shutting_down = "startTime" not in status, machine.stopping and machine.kind != "delayed"
+    if machine.down or (is_new and is_shutting_down):
+        return PodStep({})
+    if is_new and (reason := next((rule.refuse for rule in rules.values() if rule.refuse), None)):
+        refusal = {"phase": "Failed", "reason": reason, "message": "Pod was rejected: a rule says so"}
+        return PodStep(_without_job_backoff(refusal, pod, rules, now))
+    if machine.stopping and machine.kind == "graceful":
+        ended: Json = killed(pod, machine, now) | {
+            "reason": "Terminated",
+            "message": "The node is shutting down",
+        }
+        conditions = set_condition(
+            ended["conditions"], "DisruptionTarget", True, "TerminationByKubelet", now=now
+        )
+        return PodStep(_without_job_backoff(ended | {"conditions": conditions}, pod, rules, now))
     started = status.get("startTime") or timestamp(now)
     limit = pod["spec"].get("activeDeadlineSeconds", math.inf)
     if (left := datetime.fromisoformat(started).timestamp() + limit - now.timestamp()) <= 0:
@@ -64,10 +74,12 @@ def next_step(pod: Json, machine: Machine, address: str, failed_pods: int, now: 
         phase = "Running" if all("containerID" in container.status for container in main) else "Pending"
     report = _report(pod, phase, first, main, now)
     report |= {"startTime": started, "podIP": address, "podIPs": status.get("podIPs") or [{"ip": address}]}
+    markers = [container.rule.reboot_marker for container in first + main if container.wants_reboot]
     return PodStep(
         _without_job_backoff(report, pod, rules, now),
         min(left, *(container.again_in for container in first + main)),
-        any(container.wants_reboot for container in first + main),
+        bool(markers),
+        max(markers, default=""),
     )
 
 
@@ -102,7 +114,9 @@ def _containers(
     def make(container: Json, policy: str, ends: bool) -> Container:
         current = not_started(container, waiting) | known.get(container["name"], {})
         current["image"] = container["image"]
-        return Container(current, rules[container["name"]], policy, ends, failed_pods, machine, now)
+        return Container(
+            current, rules[container["name"]], policy, ends, failed_pods, machine, now, pod, container
+        )
 
     retried = "Never" if spec["restartPolicy"] == "Never" else "OnFailure"
     first = [

@@ -5,6 +5,7 @@ import ipaddress
 import math
 from collections import defaultdict
 from datetime import UTC, datetime
+from pathlib import Path
 
 from longwatch.kube import (
     NODE,
@@ -21,12 +22,13 @@ from longwatch.kube import (
 )
 from longwatch.kube.backoff import Backoff
 from longwatch.local.kubelet import nodes, pods
+from longwatch.local.kubelet.host import HostFiles
 from longwatch.local.kubelet.nodes import LABEL, SIMULATED, Machine
 from longwatch.local.servers import KUBELET_READY
 
 _POD_NETWORK = ipaddress.ip_network("10.128.0.0/9")
 _WRITERS = 16
-_GONE = Machine(rules=(), boot_id="", down=True)
+_GONE = Machine(rules=(), boot_id="", down=True, files=HostFiles(Path()))
 
 _Key = tuple[Kind, str | None, str]
 
@@ -36,8 +38,8 @@ def _key(kind: Kind, obj: Json) -> _Key:
 
 
 class Kubelet:
-    def __init__(self, kube: Kube, port: int) -> None:
-        self.kube, self.port = kube, port
+    def __init__(self, kube: Kube, port: int, hosts: Path) -> None:
+        self.kube, self.port, self.hosts = kube, port, hosts
         self.machines: dict[str, Machine] = {}
         self.deleted_nodes: set[str] = set()
         self.failed_pods: dict[str | None, set[str]] = {}  # Their UIDs, by the UID of their Job.
@@ -88,7 +90,7 @@ class Kubelet:
     def see_node(self, obj: Json) -> None:
         self.wake(_key(NODE, obj), obj)
         self.has_nodes.set()
-        name, machine = obj["metadata"]["name"], nodes.machine_of(obj)
+        name, machine = obj["metadata"]["name"], nodes.machine_of(obj, self.hosts)
         self.deleted_nodes.discard(name)
         if self.machines.get(name) != machine:
             self.machines[name] = machine
@@ -177,18 +179,22 @@ class Kubelet:
             if any(pod["status"].get(field) != value for field, value in step.status.items()):
                 await self.patch(POD, pod, {"status": step.status}, "status")
             elif step.wants_reboot:
-                await self.request_reboot(node, machine.boot_id, _key(POD, pod))
+                await self.request_reboot(node, machine, pod, step.reboot_marker)
             elif step.again_in < math.inf:
                 self.wake_in(step.again_in, _key(POD, pod))
 
-    async def request_reboot(self, name: str, boot_id: str, asker: _Key) -> None:
+    async def request_reboot(self, name: str, machine: Machine, pod: Json, marker: str) -> None:
         # The watch may lag, and a second request after the node is back would reboot it again.
         node = await self.kube.get(NODE, name)
-        if node and not (machine := nodes.machine_of(node)).down and machine.boot_id == boot_id:
-            try:
-                await self.patch(NODE, node, {"metadata": {"annotations": {nodes.REBOOT: "now"}}}, None)
-            except Conflict:
-                self.wake(asker)
+        if not node or nodes.machine_of(node, self.hosts) != machine or machine.stopping:
+            return
+        try:
+            await self.patch(NODE, node, {"metadata": {"annotations": {nodes.REBOOT: "now"}}}, None)
+        except Conflict:
+            self.wake(_key(POD, pod))
+            return
+        if marker:
+            machine.files.write(marker, pod["metadata"]["uid"])
 
     async def remove(self, pod: Json, machine: Machine) -> None:
         (_, namespace, name), metadata = _key(POD, pod), pod["metadata"]

@@ -10,8 +10,11 @@ from longwatch.controllers.cloudmap import aws as cloudmap_aws
 from longwatch.controllers.cloudmap import pacing, writes
 from longwatch.controllers.cloudmap.rules.objects import CloudMapSettings
 from longwatch.testing import eventually
-from tests.support.cloudmap import pod_status, world  # noqa: F401
-from tests.support.cloudmap_proxy import Refusal
+from tests.controllers.cloudmap.aws_proxy import Refusal
+from tests.controllers.cloudmap.objects import (
+    pod_status,
+    world,  # noqa: F401
+)
 
 # ruff: noqa: F811
 

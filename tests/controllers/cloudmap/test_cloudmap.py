@@ -11,7 +11,11 @@ from longwatch.controllers.cloudmap.rules.objects import FINALIZER, RECORD, SERV
 from longwatch.kube import DEPLOYMENT, NAMESPACE, NODE, POD
 from longwatch.local.kubelet import node as simulated_node
 from longwatch.testing import eventually
-from tests.support.cloudmap import cloudmap, pod_status, world  # noqa: F401
+from tests.controllers.cloudmap.objects import (
+    cloudmap,
+    pod_status,
+    world,  # noqa: F401
+)
 
 # ruff: noqa: F811
 
@@ -72,6 +76,7 @@ async def test_pods_are_registered_and_removed_as_they_come_and_go(world, kube):
         "k8s.io/namespace": world.namespace,
         "appmesh.k8s.aws/mesh": owner["mesh"],
         "appmesh.k8s.aws/virtualNode": owner["node"],
+        "cloudmap.longwatch/owner": f"{await kube.cluster_uid()}/{world.namespace}/web",
         "app": "web",
         "stage": "prod",
     }
@@ -85,6 +90,7 @@ async def test_pods_are_registered_and_removed_as_they_come_and_go(world, kube):
     assert json.loads(node["metadata"]["annotations"][RECORD]) == {
         "uid": uid,
         "registrations": [{"namespace": world.namespace, "service": "web", **owner}],
+        "marked": True,
     }
     assert "status" not in node
 
@@ -180,7 +186,7 @@ async def test_faults_are_reported_and_leave_the_instances_as_they_are(world):
     await world.settled()
     instances = await world.holds("10.0.0.1")
     assert "AWS_INSTANCE_PORT" not in instances["10.0.0.1"]
-    assert "greeting, label-25" in (await world.warnings())["AttributesLeftOut"]
+    assert "greeting, label-24" in (await world.warnings())["AttributesLeftOut"]
 
     await world.kube.patch(VIRTUAL_NODE, "web", world.namespace, {"metadata": {"annotations": {RECORD: "{"}}})
     await world.run()

@@ -3,8 +3,11 @@
 import json
 
 from longwatch.controllers.cloudmap.rules.objects import RECORD, SERVICE_ARN, VIRTUAL_NODE
-from tests.support.cloudmap import pod_status, world  # noqa: F401
-from tests.support.cloudmap_proxy import OWNER, Refusal
+from tests.controllers.cloudmap.aws_proxy import OWNER, Refusal
+from tests.controllers.cloudmap.objects import (
+    pod_status,
+    world,  # noqa: F401
+)
 
 # ruff: noqa: F811
 

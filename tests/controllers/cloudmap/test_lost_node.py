@@ -4,7 +4,7 @@ import pytest
 
 from longwatch.kube import NODE
 from longwatch.testing import eventually
-from tests.support.cloudmap import world  # noqa: F401
+from tests.controllers.cloudmap.objects import world  # noqa: F401
 
 # ruff: noqa: F811
 

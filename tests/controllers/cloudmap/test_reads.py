@@ -5,8 +5,11 @@ import pytest
 from longwatch.controllers.cloudmap import nodes as cloudmap_nodes
 from longwatch.controllers.cloudmap.rules.objects import RECORD, SERVICE_ARN
 from longwatch.kube import NODE
-from tests.support.cloudmap import cloudmap, world  # noqa: F401
-from tests.support.cloudmap_proxy import Refusal
+from tests.controllers.cloudmap.aws_proxy import Refusal
+from tests.controllers.cloudmap.objects import (
+    cloudmap,
+    world,  # noqa: F401
+)
 from tests.support.proxy import Proxy
 
 # ruff: noqa: F811

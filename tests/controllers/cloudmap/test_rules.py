@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from longwatch.controllers.cloudmap.rules import instances
 from longwatch.controllers.cloudmap.rules import objects as rules
-from longwatch.controllers.cloudmap.rules.instances import INITIAL_HEALTH, Service
+from longwatch.controllers.cloudmap.rules.instances import INITIAL_HEALTH, OWNER, Owner, Service
 from longwatch.controllers.cloudmap.rules.objects import FINALIZER, RECORD, SERVICE_ARN, Registration
 from longwatch.kube import Selector, parse
-from tests.support.cloudmap import ADDRESS, pod, virtual_node
-from tests.support.cloudmap_proxy import violations
+from tests.controllers.cloudmap.aws_proxy import violations
+from tests.controllers.cloudmap.objects import ADDRESS, pod, virtual_node
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 NAMES = Registration("cloud", "web", "mesh", "web_shop")
@@ -23,12 +23,16 @@ def node(metadata=None, **spec):
     return parse(rules.VirtualNode, body)
 
 
+def owner(**spec):
+    return Owner(node(**spec), "cluster")
+
+
 def stored(of, health="HEALTHY", **changes):
-    return instances.attributes(node(), NAMES, of, {})[0] | {INITIAL_HEALTH: health} | changes
+    return instances.attributes(owner(), NAMES, of, {})[0] | {INITIAL_HEALTH: health} | changes
 
 
 def compare(pods, existing, service=PLAIN, locations=None):
-    return instances.difference(node(), [NAMES], service, existing, rules.endpoints(pods), locations or {})
+    return instances.difference(owner(), [NAMES], service, existing, rules.endpoints(pods), locations or {})
 
 
 @pytest.mark.parametrize(
@@ -70,8 +74,10 @@ def test_a_ready_pod_wins_a_shared_address():
 
 def test_fixed_keys_beat_the_virtual_nodes_attributes_which_beat_labels():
     labels = {"a": "label", "b": "label", "k8s.io/pod": "label", "AWS_ALIAS_DNS_NAME": "elsewhere"}
-    given_node = node(attributes={"b": "node", "AWS_INSTANCE_IPV4": "x", "appmesh.k8s.aws/mesh": "x"})
-    kept, left_out = instances.attributes(given_node, NAMES, pod(labels=labels), {})
+    given_owner = owner(
+        attributes={"b": "node", "AWS_INSTANCE_IPV4": "x", "appmesh.k8s.aws/mesh": "x", OWNER: "x"}
+    )
+    kept, left_out = instances.attributes(given_owner, NAMES, pod(labels=labels), {})
     assert kept == instances.comparable(stored(pod(), a="label", b="node"))
     assert (kept["k8s.io/pod"], kept["AWS_INSTANCE_IPV4"]) == ("web-1", ADDRESS)
     assert left_out == ["AWS_ALIAS_DNS_NAME"]
@@ -94,10 +100,10 @@ texts = st.one_of(st.text(max_size=8), st.text("ab ", max_size=8), st.integers(0
 def test_attributes_always_fit_cloud_map_and_keep_the_fixed_keys(own, labels, name_length):
     names = replace(NAMES, mesh="m" * name_length, node="n" * name_length)
     given_pod = pod(labels={f"label-{number}": "v" * 63 for number in range(labels)})
-    kept, left_out = instances.attributes(node(attributes=own), names, given_pod, {"REGION": "r"})
+    kept, left_out = instances.attributes(owner(attributes=own), names, given_pod, {"REGION": "r"})
     request = {"ServiceId": "srv", "InstanceId": ADDRESS, "Attributes": kept | {INITIAL_HEALTH: "UNHEALTHY"}}
     assert violations("RegisterInstance", request) == []
-    assert kept.items() >= instances.attributes(node(), names, pod(), {"REGION": "r"})[0].items()
+    assert kept.items() >= instances.attributes(owner(), names, pod(), {"REGION": "r"})[0].items()
     assert kept.keys() | left_out >= own.keys() | given_pod.metadata.labels.keys()
 
 
@@ -157,7 +163,7 @@ def test_a_pod_without_the_address_that_the_records_need_is_not_registered():
 
 
 addresses = st.sampled_from([f"10.0.0.{number}" for number in range(5)])
-OTHERS = ["appmesh.k8s.aws/mesh", "appmesh.k8s.aws/virtualNode", "k8s.io/namespace"]
+OTHERS = ["appmesh.k8s.aws/mesh", "appmesh.k8s.aws/virtualNode", "k8s.io/namespace", OWNER]
 
 
 @seeded
@@ -176,6 +182,69 @@ def test_one_round_of_writes_settles_a_service_and_spares_other_owners(readiness
     assert (second.register, second.deregister) == ({}, [])
     assert all(after[address] == before[address] for address, key in oddities.items() if key in OTHERS)
     assert after.keys() >= {address for address, ready in readiness.items() if ready}
+
+
+places = st.tuples(
+    st.sampled_from(["east", "west"]), st.sampled_from(["shop", "bank"]), st.sampled_from("ab")
+)
+# Whose pod it is, whether its instance has a mark, and whether the pod still runs.
+histories = st.dictionaries(addresses, st.tuples(places, st.booleans(), st.booleans()))
+
+
+@seeded
+@given(histories, st.booleans(), st.randoms(use_true_random=False))
+def test_namesakes_in_any_order_lose_no_instance_and_leave_none_behind(history, one_mesh, rng):
+    def namesake(place, **options):
+        cluster, namespace, name = place
+        pods = {
+            address: pod(address, name=f"{name}-{address}", namespace=namespace, labels={"app": name})
+            for address, (whose, _, _) in history.items()
+            if whose == place
+        }
+        running = {address: each for address, each in pods.items() if history[address][2]}
+        selected = {(each.metadata.name, address) for address, each in running.items()}
+        selector = Selector.parse({"matchLabels": {"app": name}})
+        names = Registration("cloud", "web", "mesh" if one_mesh else rules.default_mesh(cluster), "same")
+        who = Owner(node(name=name, namespace=namespace), cluster, selector, selected, **options)
+        return who, names, pods, running
+
+    service, wanted = {}, {}
+    for address, (place, marked, runs) in history.items():
+        who, names, pods, _ = namesake(place)
+        written = instances.attributes(who, names, pods[address], {})[0]
+        service[address] = {key: value for key, value in written.items() if marked or key != OWNER}
+        wanted |= {address: written} if runs else {}
+    everyone = sorted({place for place, _, _ in history.values()})
+    for waited in (False, True):
+        for place in rng.sample(everyone, len(everyone)):
+            who, names, pods, running = namesake(place, takes_unclaimed=waited)
+            found = instances.difference(who, [names], PLAIN, service, running, {})
+            assert not found.clashes
+            assert not wanted.keys() & set(found.deregister)
+            assert waited or {*found.deregister, *found.register} <= pods.keys()
+            service = {address: kept for address, kept in service.items() if address not in found.deregister}
+            service |= {address: instances.comparable(kept) for address, kept in found.register.items()}
+        # Only under a mesh name that clusters can share does anything have to wait.
+        assert service == wanted or (one_mesh and not waited)
+
+
+def test_an_unmarked_instance_of_another_pod_at_a_selected_pods_address_is_not_overwritten():
+    theirs = {key: value for key, value in stored(pod(name="web-2")).items() if key != OWNER}
+    who = replace(owner(), pods={("web-1", ADDRESS)})
+    found = instances.difference(who, [NAMES], PLAIN, {ADDRESS: theirs}, {ADDRESS: pod()}, {})
+    assert (found.register, found.deregister, found.clashes) == ({}, [], {ADDRESS: theirs})
+
+
+def test_only_a_virtual_node_that_was_served_without_marks_may_have_unmarked_instances():
+    def may_have(record, **metadata):
+        held = {"finalizers": [FINALIZER], "annotations": {RECORD: record} if record else {}}
+        return rules.may_have_unmarked(node(held | metadata))
+
+    of_0_2_0 = '{"uid": "uid", "registrations": []}'
+    assert [may_have(record) for record in (None, of_0_2_0, "{")] == [True, True, True]
+    assert not may_have(None, finalizers=[])
+    assert not may_have(of_0_2_0, uid="copy")
+    assert not may_have(rules.claim(node(), [NAMES], marked=True).record)
 
 
 small_labels = st.dictionaries(st.sampled_from("abc"), st.sampled_from("xy"))

@@ -4,8 +4,8 @@ from longwatch.controllers.cloudmap.rules import progress as rules
 from longwatch.controllers.cloudmap.rules.instances import Service
 from longwatch.controllers.cloudmap.rules.objects import GATE
 from longwatch.controllers.cloudmap.rules.progress import Health, Memory, Operation, Plan, Progress
-from longwatch.workflows.details import from_details, to_details
-from tests.support.cloudmap import ADDRESS, pod
+from longwatch.workflows.key.details import from_details, to_details
+from tests.controllers.cloudmap.objects import ADDRESS, pod
 
 
 def probe(given_pod, healthy, before, now):

@@ -10,9 +10,9 @@ from longwatch.controllers.cloudmap import pending, survey
 from longwatch.controllers.cloudmap.rules.objects import FINALIZER, MESH, RECORD, SERVICE_ARN, VIRTUAL_NODE
 from longwatch.kube import NODE, KindMissing
 from longwatch.testing import eventually
+from tests.controllers.cloudmap.aws_proxy import Refusal
+from tests.controllers.cloudmap.objects import world  # noqa: F401
 from tests.kube.objects import CRD
-from tests.support.cloudmap import world  # noqa: F401
-from tests.support.cloudmap_proxy import Refusal
 
 # ruff: noqa: F811
 
@@ -174,7 +174,7 @@ async def mesh_crd(kube):
 
 
 @pytest.mark.slow
-async def test_a_virtual_node_that_upstream_served_keeps_its_instances(world, kube, mesh_crd):
+async def test_a_virtual_node_that_upstream_served_keeps_its_instances(world, kube, mesh_crd, monkeypatch):
     mesh = await kube.create(MESH, {"metadata": {"name": world.namespace}, "spec": {"awsName": "prod"}})
     reference = {"name": world.namespace, "uid": mesh["metadata"]["uid"]}
     stored = {
@@ -193,19 +193,24 @@ async def test_a_virtual_node_that_upstream_served_keeps_its_instances(world, ku
         await world.node(metadata=served, meshRef=reference, awsName="web_prod")
         await world.pod("web-1", "10.0.0.1")
         await world.start(watcher=False)
-        assert (await world.run())["writes"] == [f"patch VirtualNode {world.namespace}/web"]
+        await world.run()
+        await world.at_rest()
+        adopted = stored | {"cloudmap.longwatch/owner": f"{await kube.cluster_uid()}/{world.namespace}/web"}
+        assert await world.instances() == {"10.0.0.1": adopted}
+        assert not world.aws.sent("DeregisterInstance")
     finally:
         await kube.delete(MESH, world.namespace)
     assert (await world.run())["write_count"] == 0
 
     # One that was already being deleted, stuck for want of its Mesh.
+    monkeypatch.setattr(survey, "ADOPTION_WAIT", 0)
     stuck = stored | {"appmesh.k8s.aws/mesh": world.namespace, "appmesh.k8s.aws/virtualNode": "stuck"}
     await world.aws.moto("RegisterInstance", ServiceId=service["Id"], InstanceId="10.0.0.2", Attributes=stuck)
     await world.node("stuck", metadata=served, meshRef=reference, awsName="stuck")
     await world.delete("stuck", wait=False)
     await world.run("stuck")
     await world.until(lambda status: status["state"] == "gone", "stuck")
-    assert await world.instances() == {"10.0.0.1": stored}
+    assert await world.instances() == {"10.0.0.1": adopted}
 
 
 async def test_a_mesh_reference_works_without_the_mesh_crd(world, monkeypatch):

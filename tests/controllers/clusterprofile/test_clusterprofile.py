@@ -18,8 +18,7 @@ from longwatch.controllers.clusterprofile.rules import (
 )
 from longwatch.kube import EVENT, NAMESPACE
 from longwatch.testing import eventually
-from tests.support.clusterprofile import clusterprofile, holds, hub, profile_when, quiet  # noqa: F401
-from tests.support.hub import (
+from tests.controllers.clusterprofile.hub import (
     HEALTHY,
     MISTYPED,
     PROD,
@@ -29,6 +28,13 @@ from tests.support.hub import (
     exclusive_set,
     label_set,
     profile,
+)
+from tests.controllers.clusterprofile.waits import (
+    clusterprofile,
+    holds,
+    hub,  # noqa: F401
+    profile_when,
+    quiet,
 )
 
 # ruff: noqa: F811

@@ -5,8 +5,14 @@ import pytest
 from longwatch.controllers.clusterprofile import rules
 from longwatch.controllers.clusterprofile.rules import CLUSTER, MEMBER_LABEL, PROFILE
 from longwatch.testing import eventually
-from tests.support.clusterprofile import clusterprofile, holds, hub, profile_when, quiet  # noqa: F401
-from tests.support.hub import HEALTHY, PROD, cluster, condition, profile
+from tests.controllers.clusterprofile.hub import HEALTHY, PROD, cluster, condition, profile
+from tests.controllers.clusterprofile.waits import (
+    clusterprofile,
+    holds,
+    hub,  # noqa: F401
+    profile_when,
+    quiet,
+)
 
 # ruff: noqa: F811
 

@@ -16,7 +16,7 @@ from longwatch.controllers.clusterprofile.rules import (
     by_name,
 )
 from longwatch.kube import Selector
-from tests.support.hub import (
+from tests.controllers.clusterprofile.hub import (
     HEALTHY,
     MISTYPED,
     PROD,
@@ -28,7 +28,7 @@ from tests.support.hub import (
     label_set,
     profile,
 )
-from tests.support.label_strategies import LABELS, SELECTORS
+from tests.controllers.label_strategies import LABELS, SELECTORS
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 CLUSTERS = [

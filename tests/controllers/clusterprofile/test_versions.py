@@ -4,9 +4,12 @@ import pytest
 
 from longwatch.controllers.clusterprofile.rules import CLUSTER, PROFILE, PROFILE_V1ALPHA2
 from longwatch.testing import eventually
-from tests.support.clusterprofile import clusterprofile, hub  # noqa: F401
-from tests.support.hub import HEALTHY, profile
-from tests.support.served import serving
+from tests.controllers.clusterprofile.hub import HEALTHY, profile
+from tests.controllers.clusterprofile.waits import (
+    clusterprofile,
+    hub,  # noqa: F401
+)
+from tests.controllers.served import serving
 
 # ruff: noqa: F811
 

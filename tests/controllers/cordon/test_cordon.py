@@ -8,7 +8,7 @@ from longwatch.controllers.cordon import cordon as stock_cordon
 from longwatch.controllers.eviction import ENABLE, EVICTION_AUTOSCALER
 from longwatch.kube import EVENT, NAMESPACE, NODE, POD, POD_DISRUPTION_BUDGET
 from longwatch.testing import eventually
-from tests.support.eviction import (
+from tests.controllers.cordon.objects import (
     create_autoscaler,
     create_budget,
     create_pod,

@@ -9,7 +9,7 @@ from temporalio.client import WorkflowExecutionStatus
 from examples.planner import Planner as ExamplePlanner
 from longwatch.controllers.intent.rules import INTENT
 from longwatch.testing import eventually
-from tests.support.intents import scene  # noqa: F401
+from tests.controllers.intent.objects import scene  # noqa: F401
 from tests.support.proxy import Proxy
 
 # ruff: noqa: F811

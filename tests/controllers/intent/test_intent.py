@@ -8,7 +8,10 @@ from datetime import timedelta
 from longwatch.controllers.intent.rules import INTENT
 from longwatch.kube import EVENT
 from longwatch.testing import eventually
-from tests.support.intents import LATENCY, scene  # noqa: F401
+from tests.controllers.intent.objects import (
+    LATENCY,
+    scene,  # noqa: F401
+)
 from tests.support.processes import ROOT
 
 # ruff: noqa: F811

@@ -15,7 +15,10 @@ from longwatch.controllers.intent.rules.observations import (
 )
 from longwatch.kube import DEPLOYMENT, POD, REPLICA_SET
 from longwatch.testing import eventually
-from tests.support.intents import LATENCY, scene  # noqa: F401
+from tests.controllers.intent.objects import (
+    LATENCY,
+    scene,  # noqa: F401
+)
 
 # ruff: noqa: F811
 

@@ -16,7 +16,7 @@ from longwatch.controllers.intent.rules.records import (
     record_of,
 )
 from longwatch.kube import parse
-from tests.support.intents import LATENCY, intent_body
+from tests.controllers.intent.objects import LATENCY, intent_body
 
 
 def intent(**spec):

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.rollout_fleet import Fleet
-from tests.support.rollout_history import NODEWRIGHT, SKYHOOK
+from tests.controllers.rollout.fleet import Fleet
+from tests.controllers.rollout.history import NODEWRIGHT, SKYHOOK
 
 
 # The Job controller takes a second or two over each stage.

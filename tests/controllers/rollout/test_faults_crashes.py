@@ -8,9 +8,9 @@ import pytest
 
 from longwatch.kube import DEPLOYMENT, POD, is_condition_true, is_terminating
 from longwatch.local.kubelet import PodRule
-from tests.support.rollout_fleet import REBOOT, during, hold, package
-from tests.support.rollout_history import moment
-from tests.support.rollout_objects import entry
+from tests.controllers.rollout.fleet import REBOOT, during, hold, package
+from tests.controllers.rollout.history import moment
+from tests.controllers.rollout.objects import entry
 
 pytestmark = pytest.mark.slow
 
@@ -140,7 +140,7 @@ async def test_twelve_nodes_reboot_three_at_a_time_under_a_budget_while_the_proc
 
     process = await processes.start(*fleet.command(proxy.kubeconfig))
     for moment_to_kill in (
-        lambda: not is_condition_true(fleet.node(nodes[1]), "Ready") or demo.runs(nodes[1], "post-interrupt"),
+        lambda: demo.runs(nodes[1], "interrupt"),
         lambda: demo.runs(nodes[7], "config"),
     ):
         await fleet.until(moment_to_kill, 200)

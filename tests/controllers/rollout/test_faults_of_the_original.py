@@ -8,8 +8,8 @@ the budget, a batch beyond the ceiling, bad input that stops everything, and ine
 import pytest
 
 from longwatch.kube import CONFIG_MAP, annotations_of, labels_of
-from tests.support.rollout_fleet import NOOP, REBOOT, fail, hold, package
-from tests.support.rollout_objects import entry, safe
+from tests.controllers.rollout.fleet import NOOP, REBOOT, fail, hold, package
+from tests.controllers.rollout.objects import entry, safe
 
 pytestmark = pytest.mark.slow
 

@@ -10,9 +10,9 @@ import yaml
 from longwatch import controllers
 from longwatch.controllers.rollout.operation import UpdateNode
 from longwatch.kube import DEPLOYMENT, NAMESPACE, NODE, POD, annotations_of, is_condition_true
+from tests.cli.obedient import NO_TEMPORAL, error_line, read_only
+from tests.controllers.rollout.fleet import REBOOT, fail, hold, nodewright_only, package, skyhook_only
 from tests.support.kinds import DAEMON_SET
-from tests.support.oncall import NO_TEMPORAL, error_line, read_only
-from tests.support.rollout_fleet import REBOOT, fail, hold, nodewright_only, package, skyhook_only
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +39,9 @@ async def status(processes):
 async def test_a_previewed_rollout_takes_those_batches_one_approval_at_a_time(
     api, fleet, processes, tmp_path
 ):
-    one, two, three, four, tainted = await fleet.add_nodes(5)
+    # In one zone, the node with the protected pod would go last.
+    one, two = await fleet.add_nodes(2, labels={"topology.kubernetes.io/zone": "a"})
+    three, four, tainted = await fleet.add_nodes(3, labels={"topology.kubernetes.io/zone": "b"})
     await fleet.set_spec(tainted, taints=[{"key": "gpu", "effect": "NoSchedule"}])
     await fleet.add_pod("web", one)
     await fleet.add_pod("training", two)
@@ -179,7 +181,7 @@ async def test_no_node_is_cordoned_outside_the_window_and_a_mistyped_one_starts_
     await fleet.direct(one, hold("config", "kernel"))
     await demo.reaches(one, base="config/complete")
     await restart_without_history(fleet)
-    await fleet.harness.operation(UpdateNode, f"demo/{one}", "running", step="Wait for the window")
+    await fleet.harness.operation(UpdateNode, f"demo/{one}", "running", step="Wait for the gates")
     assert not any(version["spec"].get("unschedulable") for version in fleet.versions(one))
 
     await set_options(fleet, window=always)

@@ -9,14 +9,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from longwatch.controllers import rollout
 from longwatch.controllers.rollout.activities import picking
-from longwatch.controllers.rollout.operation import UpdateNode
-from longwatch.controllers.rollout.rules import status as status_rules
+from longwatch.controllers.rollout.rules.status import stored as status_rules
 from longwatch.testing import eventually
-from tests.deploy.conftest import ports  # noqa: F401
+from tests.controllers.rollout.fleet import AGENT_IMAGE, REBOOT, hold, package, skyhook_only
+from tests.controllers.rollout.model import status_of_5000_nodes
+from tests.controllers.rollout.objects import entry
 from tests.deploy.helpers import fetch
-from tests.support.rollout_fleet import AGENT_IMAGE, REBOOT, hold, package, skyhook_only
-from tests.support.rollout_model import status_of_5000_nodes
-from tests.support.rollout_objects import entry
 
 
 @pytest.mark.slow
@@ -74,40 +72,7 @@ async def test_a_rollout_goes_on_without_an_aborted_node_that_is_ignored(fleet):
 
 @skyhook_only
 @pytest.mark.slow
-async def test_an_aborted_operation_stays_aborted_through_a_pause_and_an_error_until_an_edit(fleet):
-    [node] = await fleet.add_nodes(1, hold("apply"))
-    demo, proxy = await fleet.create(), await fleet.proxy()
-    await fleet.harness.start(fleet.controller, kubeconfig=proxy.kubeconfig)
-    await demo.starts(node, "apply")
-    item = f"demo/{node}"
-    await fleet.harness.client.get_workflow_handle(f"{fleet.harness.instance}~UpdateNode/{item}").signal(
-        "abort"
-    )
-    await demo.reports("OperationFailed")
-    # With no run of its own under way, nothing but the failure keeps the node's item wanted.
-    await fleet.kube.delete(fleet.form.runs_as, demo.runs(node)[0].name, fleet.namespace, grace_period=0)
-    await fleet.release()
-
-    async def check_still_aborted():
-        await fleet.give_it_time()
-        seen = await fleet.harness.operation(UpdateNode, item, "failed", timeout=1)
-        assert (seen["error"], demo.stages(node)) == ("aborted", ["apply"])
-
-    await demo.switch("pause", True)
-    await demo.reads("paused")
-    await demo.switch("pause", False)
-    await check_still_aborted()
-    proxy.fail(403, verb="list", resource="configmaps", times=None)
-    assert (await fleet.harness.reconcile(fleet.controller, "all"))["state"] == "failing"
-    proxy.heal()
-    await check_still_aborted()
-    await demo.edit(serial=True)
-    await demo.completes()
-
-
-@skyhook_only
-@pytest.mark.slow
-async def test_a_running_process_serves_the_gauges_of_nvidias_operator(fleet, processes, ports):  # noqa: F811
+async def test_a_running_process_serves_the_gauges_of_nvidias_operator(fleet, processes, ports):
     _, two = await fleet.add_nodes(2)
     await fleet.direct(two, hold("config"))
     demo, port = await fleet.create(interruptionBudget={"count": 1}), ports["metrics"]

@@ -1,17 +1,21 @@
 """Matching, ordering, picking and the status, on a cluster of dictionaries."""
 
+from datetime import timedelta
+
 import orjson
 import pytest
 from prometheus_client import REGISTRY
 
 from longwatch.controllers.rollout import metrics
-from longwatch.controllers.rollout.rules.fleet import plan_fleet
-from longwatch.controllers.rollout.rules.forms import NODEWRIGHT, SKYHOOK
-from longwatch.controllers.rollout.rules.options import UNINSTALLABLE
-from longwatch.controllers.rollout.rules.policy import ceiling
-from longwatch.controllers.rollout.rules.spec import Budget
-from longwatch.controllers.rollout.rules.status import report
-from tests.support.rollout_model import (
+from longwatch.controllers.rollout.rules.fleet.lulls import lull
+from longwatch.controllers.rollout.rules.fleet.plan import plan_fleet
+from longwatch.controllers.rollout.rules.node.admission import as_admitted
+from longwatch.controllers.rollout.rules.spec.kinds import NODEWRIGHT, SKYHOOK
+from longwatch.controllers.rollout.rules.spec.options import UNINSTALLABLE
+from longwatch.controllers.rollout.rules.spec.packages import Budget
+from longwatch.controllers.rollout.rules.spec.policy import ceiling
+from longwatch.controllers.rollout.rules.status.stored import report
+from tests.controllers.rollout.model import (
     NOW,
     REBOOT,
     Model,
@@ -22,9 +26,9 @@ from tests.support.rollout_model import (
 )
 
 
-def with_policy(nodes, kind, compartments=(), **strategy):
+def with_policy(nodes, kind, compartments=(), budget=100, **strategy):
     model = Model(SKYHOOK, nodes, deploymentPolicy="p")
-    default = {"budget": {"count": 1}, "strategy": {kind: strategy}}
+    default = {"budget": {"count": budget}, "strategy": {kind: strategy}}
     model.policies["p"] = {"spec": {"default": default, "compartments": list(compartments)}}
     return model
 
@@ -57,6 +61,10 @@ def test_percentages_are_exact():
 def test_a_strategy_grows_the_batches_and_is_reset_on_completion(kind, expected):
     model = with_policy(15, kind).run()
     assert (sizes(model), batch_state(model)) == (expected, {"currentBatch": 1})
+
+
+def test_a_budget_caps_a_strategy():
+    assert sizes(with_policy(12, "exponential", budget=3).run()) == [1, 2, 3, 3, 3]
 
 
 def test_a_node_goes_to_the_most_cautious_compartment():
@@ -117,7 +125,7 @@ def test_a_member_that_comes_back_waits_for_room_in_the_batch():
 
 def test_cordoned_nodes_are_picked_first_when_the_status_is_lost():
     model = Model(SKYHOOK, 3, interruptionBudget={"count": 1}, packages={"kernel": package(interrupt=REBOOT)})
-    model.nodes["n00"]["spec"]["taints"] = [{"key": "busy", "effect": "PreferNoSchedule"}]
+    model.nodes["n00"]["spec"]["taints"] = [{"key": "busy", "effect": "NoSchedule"}]
     model.settle()
     model.nodes["n00"]["spec"]["taints"], model.objects["demo"]["status"] = [], {}
     model.settle()
@@ -213,19 +221,42 @@ def test_an_uninstallable_package_cannot_leave_the_spec_while_a_node_holds_it():
     assert model.run().status()["status"] == "complete"
 
 
-def test_only_the_copy_of_a_nodes_stages_can_wait_for_a_later_status_write():
-    def can_wait():
-        return report(plan_fleet(model.cluster())[0], NOW).can_wait
+def lull_of(model):
+    cluster = model.cluster()
+    found = lull(cluster, plan_fleet(cluster), "")
+    return found and found.begun(NOW, "", running=len(model.status().get("nodePriority", ())), failed=0)
 
-    model = Model(SKYHOOK)
+
+def test_a_lull_lasts_until_a_node_can_be_picked_or_its_time_is_up():
+    model = Model(SKYHOOK, 100, interruptionBudget={"count": 4})
     model.settle()
-    assert not can_wait()
-    model.finish(model.unfinished()[0])
-    model.work()
-    assert can_wait()
-    model.finish(model.unfinished()[0], 1)
-    model.work()
-    assert not can_wait()
+    found = lull_of(model)
+    assert [found.lasts(NOW, running, 0) for running in (4, 1, 0)] == [True, True, False]
+    assert not found.lasts(NOW, 3, 1)
+    assert not found.lasts(NOW + timedelta(seconds=5), 4, 0)
+    model.set_options(pace="rolling")
+    assert [lull_of(model).lasts(NOW, running, 0) for running in (4, 3)] == [True, False]
+
+
+@pytest.mark.parametrize(("nodes", "spec"), [(10, {}), (11, {"runtimeRequired": True})])
+def test_there_is_no_lull_in_a_small_fleet_or_where_new_nodes_wait_for_packages(nodes, spec):
+    model = Model(SKYHOOK, nodes, interruptionBudget={"count": 1}, **spec)
+    model.settle()
+    assert lull_of(model) is None
+
+
+def test_a_node_keeps_its_order_while_later_ones_finish_and_loses_its_admission_at_the_end():
+    model = Model(SKYHOOK, 3)
+    model.settle()
+    while later := [run for run in model.unfinished() if run["spec"]["nodeName"] != "n00"]:
+        model.finish(later[0])
+        model.settle()
+    assert model.rollout().node_order("n00") == 2
+    assert as_admitted(model.rollout(), model.nodes["n00"]).node_order("n00") == 0
+    model.edit(priority=7)
+    assert as_admitted(model.rollout(), model.nodes["n00"]) is None
+    model.run()
+    assert "admission" not in str(model.nodes)
 
 
 def test_the_metrics_follow_the_status_and_go_with_the_object():

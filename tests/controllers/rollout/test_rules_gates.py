@@ -4,11 +4,11 @@ from datetime import timedelta
 
 import pytest
 
-from longwatch.controllers.rollout.rules import soak
-from longwatch.controllers.rollout.rules.forms import NODEWRIGHT
-from longwatch.controllers.rollout.rules.gates import approval_of
-from longwatch.controllers.rollout.rules.options import Options
-from tests.support.rollout_model import NOW, REBOOT, Model, node_object, package
+from longwatch.controllers.rollout.rules.node import soak
+from longwatch.controllers.rollout.rules.node.gates import approval_of
+from longwatch.controllers.rollout.rules.spec.kinds import NODEWRIGHT
+from longwatch.controllers.rollout.rules.spec.options import Options
+from tests.controllers.rollout.model import NOW, REBOOT, Model, node_object, package
 
 # The model's clock starts on a Tuesday at midnight.
 WINDOW = "Tue 00:00-01:00 UTC"

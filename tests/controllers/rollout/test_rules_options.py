@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from longwatch.controllers.rollout.rules.options import Options, read_options
-from longwatch.controllers.rollout.rules.window import read_window
+from longwatch.controllers.rollout.rules.spec.options import Options, read_options
+from longwatch.controllers.rollout.rules.spec.window import read_window
 
 
 def read(**options):

@@ -7,13 +7,14 @@ import random
 
 import pytest
 
-from longwatch.cli.rollout import previewing, watching
+from longwatch.cli.rollout import preview as previewing
+from longwatch.cli.rollout import status as watching
 from longwatch.cli.rollout.manifests import read_manifests
-from longwatch.controllers.rollout.rules.fleet import plan_fleet
-from longwatch.controllers.rollout.rules.forms import NODEWRIGHT
-from longwatch.controllers.rollout.rules.preview import Disruption, Workloads, preview
-from longwatch.controllers.rollout.rules.progress import progress
-from tests.support.rollout_model import REBOOT, Model, package, rollout_object
+from longwatch.controllers.rollout.rules.fleet.plan import plan_fleet
+from longwatch.controllers.rollout.rules.spec.kinds import NODEWRIGHT
+from longwatch.controllers.rollout.rules.status.preview import Disruption, Workloads, preview
+from longwatch.controllers.rollout.rules.status.progress import progress
+from tests.controllers.rollout.model import REBOOT, Model, package, pod_object, rollout_object
 
 
 def previewed(model, workloads=None, annotations=None, **spec):
@@ -24,7 +25,7 @@ def previewed(model, workloads=None, annotations=None, **spec):
 
 
 def progress_of(model):
-    return progress(plan_fleet(model.cluster())[0], [], model.now)
+    return progress(plan_fleet(model.cluster())[0], [])
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -69,19 +70,37 @@ def test_the_preview_shows_approvals_and_mistakes():
         found = previewed(model, annotations={"rollout.longwatch/approval": mode})
         assert [batch.needs_approval for batch in found.batches] == stops
     assert "has no unit" in previewed(model, annotations={"rollout.longwatch/soak": "5"}).problem
-    assert "spec.interuptionBudget" in previewed(model, interuptionBudget={"count": 1}).notes[0]
 
 
 def test_a_misspelt_field_is_named_at_any_depth():
     model = Model(NODEWRIGHT, 2)
     good = package(interrupt=REBOOT, configMap={"any.conf": ""}, env=[{"name": "A"}])
     selector = {"matchLabels": {"pool": "gpu"}}
-    assert previewed(model, packages={"kernel": good}, podNonInterruptLabels=selector).notes == []
+    assert previewed(model, packages={"kernel": good}, podNonInterruptLabels=selector).unknown_fields == []
     typed = {"packages": {"kernel": package(interupt=REBOOT)}, "interruptionBudget": {"cout": 1}}
-    assert previewed(model, **typed).notes == [
-        "Longwatch does not know spec.interruptionBudget.cout, spec.packages.kernel.interupt. "
-        "Check the spelling."
+    unknown = ["spec.interruptionBudget.cout", "spec.packages.kernel.interupt"]
+    assert previewed(model, **typed).unknown_fields == unknown
+
+
+def test_a_key_with_no_value_is_dropped_as_the_api_server_drops_it():
+    found = previewed(Model(NODEWRIGHT), packages={"tuning": None, "kernel": package(configMap={"a": None})})
+    assert (found.problem, found.nodes["n00"].stages) == ("", {"kernel": "apply"})
+
+
+def test_the_preview_names_limits_closed_gates_and_the_workloads_that_a_batch_takes_whole(capsys):
+    model = Model(NODEWRIGHT, 4, packages={"kernel": package(interrupt=REBOOT)})
+    assert previewed(model).notes == ["It has no budget, so 4 nodes go out of service at once."]
+    for app, nodes in {"web": ("n00", "n01"), "db": ("n01", "n02")}.items():
+        model.pods += [pod_object(app, node) for node in nodes]
+    closed = {"rollout.longwatch/window": "daily 12:00-13:00 UTC"}
+    found = previewed(model, annotations=closed, interruptionBudget={"count": 2})
+    assert [batch.limit for batch in found.batches] == ["Budget", ""]
+    assert [(each.workload, each.batch, each.pods) for each in found.outages] == [
+        ("ReplicaSet shop/web", 1, 2)
     ]
+    assert ([each.reason for each in found.gates], found.is_blocked) == (["OutsideWindow"], True)
+    previewing.show(found)
+    assert "Budget: Further nodes wait for room in the budget of 2." in capsys.readouterr().out
 
 
 def test_the_state_tells_a_wait_from_a_halt():
@@ -138,6 +157,7 @@ def test_a_file_is_read_as_kubectl_reads_it():
         (NODEWRIGHT_YAML.replace("NodeWright", "Nodewright"), "no kind Nodewright"),
         (NODEWRIGHT_YAML.replace("nodewright.", "skyhook."), "no kind NodeWright of skyhook"),
         (NODEWRIGHT_YAML.replace("name: a", ""), "no metadata.name"),
+        (NODEWRIGHT_YAML.replace("name: a", "name: ''"), "no metadata.name"),
         (NODEWRIGHT_YAML.replace("name: a", "name: a, annotations: {soak: 30}"), "soak .* in quotes"),
     ],
 )

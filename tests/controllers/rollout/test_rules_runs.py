@@ -4,12 +4,12 @@ from datetime import timedelta
 
 import pytest
 
-from longwatch.controllers.rollout.rules import drain, runs
-from longwatch.controllers.rollout.rules.forms import NODEWRIGHT, SKYHOOK
-from longwatch.controllers.rollout.rules.manifests import Launch, run_manifest
-from longwatch.controllers.rollout.rules.spec import DrainConfig, Interrupt
+from longwatch.controllers.rollout.rules.node import drain, runs
+from longwatch.controllers.rollout.rules.node.manifests import Launch, run_manifest
+from longwatch.controllers.rollout.rules.spec.kinds import NODEWRIGHT, SKYHOOK
+from longwatch.controllers.rollout.rules.spec.packages import DrainConfig, Interrupt
 from longwatch.kube import timestamp
-from tests.support.rollout_model import NOW, SETTINGS, Model
+from tests.controllers.rollout.model import NOW, SETTINGS, Model
 
 RUNNING, BACKING_OFF = {"running": {}}, {"waiting": {"reason": "CrashLoopBackOff"}}
 JOB_FAILED = {"conditions": [{"type": "Failed", "status": "True"}]}
@@ -21,7 +21,9 @@ def exited(code):
 
 def container(state, last=None, restarts=0):
     return {
-        "initContainerStatuses": [{"state": state, "lastState": last, "restartCount": restarts, "image": "i"}]
+        "initContainerStatuses": [
+            {"name": "c", "state": state, "lastState": last, "restartCount": restarts, "image": "i"}
+        ]
     }
 
 
@@ -37,15 +39,15 @@ def observe(form, pod_status, interrupt=None, job_status=None, age=0):
 
 
 @pytest.mark.parametrize("shape", [SKYHOOK, NODEWRIGHT], ids=lambda form: form.name)
-def test_only_a_reboot_may_be_killed_without_failing(shape):
+def test_no_exit_of_a_reboots_container_is_a_failure(shape):
     for status in (
+        container(exited(1)),
         container(exited(143)),
         container(BACKING_OFF, exited(255)),
         container(RUNNING, exited(137)),
     ):
         assert not observe(shape, status, "reboot").failing
         assert observe(shape, status, "service").failing
-    assert observe(shape, container(exited(1)), "reboot").failing
 
 
 def test_a_bare_pod_succeeds_only_when_all_its_init_containers_have():
@@ -69,9 +71,20 @@ def test_a_refusal_by_the_kubelet_is_not_the_packages_fault():
     assert [observe(SKYHOOK, refused, age=age).outcome for age in (1, 60)] == ["running", "refused"]
 
 
-def test_an_image_that_cannot_be_pulled_is_reported_after_two_minutes():
+def test_an_image_that_cannot_be_pulled_is_reported_after_a_minute():
     status = container({"waiting": {"reason": "ImagePullBackOff"}})
-    assert [observe(SKYHOOK, status, age=age).pull_failure for age in (119, 120)] == ["", "cannot pull i"]
+    assert [observe(SKYHOOK, status, age=age).pull_failure for age in (59, 60)] == ["", "cannot pull i"]
+
+
+@pytest.mark.parametrize("shape", [SKYHOOK, NODEWRIGHT], ids=lambda form: form.name)
+def test_a_pod_that_does_not_start_is_reported_after_a_minute_and_a_long_stage_is_not(shape):
+    waiting = container({"waiting": {"reason": "CreateContainerConfigError", "message": "no such Secret"}})
+    assert [observe(shape, status, age=59).not_started for status in ({}, waiting)] == ["", ""]
+    assert [observe(shape, status, age=60).not_started for status in ({}, waiting, container(RUNNING))] == [
+        "its pod waits (no kubelet has taken it)",
+        "its pod waits (CreateContainerConfigError: no such Secret)",
+        "",
+    ]
 
 
 def pod(name, phase="Running", spec=None, **metadata):
@@ -79,20 +92,20 @@ def pod(name, phase="Running", spec=None, **metadata):
     return {"metadata": {"name": name, "namespace": "ns", **metadata}, "spec": spec or {}, "status": status}
 
 
-def test_a_drain_spares_what_would_come_back_and_waits_for_what_is_terminating():
+def test_a_drain_takes_the_pods_that_kubectl_drain_takes():
     pods = [
         pod("web"),
+        pod("tolerant", spec={"tolerations": [{"operator": "Exists"}]}),
         pod("ending", deletionTimestamp="soon"),
         pod("system", "Pending", namespace="kube-system"),
         pod("lookalike", labels={SKYHOOK.key("name"): "demo"}),
         pod("daemon", ownerReferences=[{"kind": "DaemonSet", "controller": True}]),
         pod("done", "Succeeded"),
         pod("mirror", annotations={"kubernetes.io/config.mirror": "x"}),
-        pod("tolerant", spec={"tolerations": [{"operator": "Exists"}]}),
         pod("stage", namespace="own", labels={SKYHOOK.key("name"): "demo"}),
     ]
-    assert drain.leaving_pods(pods, DrainConfig(), "own") == pods[:4]
-    assert drain.leaving_pods(pods, DrainConfig(ignore_daemon_sets=False), "own") == pods[:5]
+    assert drain.evictable_pods(pods, DrainConfig(), "own") == pods[:5]
+    assert drain.evictable_pods(pods, DrainConfig(ignore_daemon_sets=False), "own") == pods[:6]
     assert drain.protected_pods(pods, {"matchLabels": {}}) == []
 
 

@@ -6,14 +6,15 @@ from datetime import timedelta
 import pytest
 from pydantic import ValidationError
 
-from longwatch.controllers.rollout.rules import entries, values
-from longwatch.controllers.rollout.rules.forms import NODEWRIGHT, SKYHOOK, NodeKeys, safe_name
-from longwatch.controllers.rollout.rules.objects import read_rollout
-from longwatch.controllers.rollout.rules.policy import find_policy
-from longwatch.controllers.rollout.rules.rival import find_rival
+from longwatch.controllers.rollout.rules.fleet.rival import find_rival
+from longwatch.controllers.rollout.rules.node import package_state
+from longwatch.controllers.rollout.rules.spec.kinds import NODEWRIGHT, SKYHOOK, NodeKeys, safe_name
+from longwatch.controllers.rollout.rules.spec.objects import read_rollout
+from longwatch.controllers.rollout.rules.spec.policy import find_policy
+from longwatch.controllers.rollout.rules.spec.versions import version_order
 from longwatch.controllers.rollout.settings import RolloutSettings
-from longwatch.kube import timestamp
-from tests.support.rollout_model import NOW, node_object, package, rollout_object
+from longwatch.kube import parse_duration, timestamp
+from tests.controllers.rollout.model import NOW, node_object, package, rollout_object
 
 RESOURCES = {"cpuRequest": "500m", "cpuLimit": 1, "memoryRequest": "1Gi", "memoryLimit": "2G"}
 FIXED = {"budget": {"count": 1}, "strategy": {"fixed": {}}}
@@ -121,8 +122,8 @@ def test_names_versions_and_durations_are_read_as_go_reads_them():
     )
     assert len(safe_name(63, "X" * 300)) == 63
     rising = ["0.9", "1.0.0-2", "1.0.0-10", "1.0.0-rc", "1.0.0-rc.1", "v1", "1.2", "1.10.0"]
-    assert sorted(rising[3:] + rising[:3], key=values.version_order) == rising
-    assert [values.duration(text) for text in ("0", "1h30m", "1.5s")] == [
+    assert sorted(rising[3:] + rising[:3], key=version_order) == rising
+    assert [parse_duration(text) for text in ("0", "1h30m", "1.5s")] == [
         timedelta(seconds=seconds) for seconds in (0, 5400, 1.5)
     ]
 
@@ -135,12 +136,12 @@ def test_names_versions_and_durations_are_read_as_go_reads_them():
 def test_unreadable_state_is_never_taken_for_empty(text):
     node, keys = node_object("n"), NodeKeys(SKYHOOK, "demo")
     node["metadata"]["annotations"][keys.state] = text
-    assert entries.read_state(node, keys) is None
+    assert package_state.read_state(node, keys) is None
 
 
 def test_state_is_written_in_upstreams_order_and_keeps_unknown_fields():
     entry = {"new": [], "state": "complete", "restarts": 0, "stage": "apply", "version": "1", "name": "b"}
-    text = entries.write_state({"b|1": entry, "a|1": entry})
+    text = package_state.write_state({"b|1": entry, "a|1": entry})
     assert text.startswith('{"a|1":{"name":"b","version":"1","stage":"apply","state":"complete","new":[]},')
     assert list(json.loads(text)) == ["a|1", "b|1"]
 

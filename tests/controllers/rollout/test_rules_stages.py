@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from longwatch.controllers.rollout.rules import config, entries
-from longwatch.controllers.rollout.rules.fleet import plan_fleet
-from longwatch.controllers.rollout.rules.forms import NODEWRIGHT, SKYHOOK
-from longwatch.controllers.rollout.rules.runs import pod_spec
-from longwatch.controllers.rollout.rules.stages import interrupt_follows
-from tests.support.rollout_model import REBOOT, SETTINGS, Model, package, rollout_object
+from longwatch.controllers.rollout.rules.fleet import config
+from longwatch.controllers.rollout.rules.fleet.plan import plan_fleet
+from longwatch.controllers.rollout.rules.node import package_state
+from longwatch.controllers.rollout.rules.node.runs import pod_spec
+from longwatch.controllers.rollout.rules.spec.kinds import NODEWRIGHT, SKYHOOK
+from tests.controllers.rollout.model import REBOOT, Model, package, rollout_object
 
 pytestmark = pytest.mark.parametrize("shape", [SKYHOOK, NODEWRIGHT], ids=lambda form: form.name)
 WITH_REBOOT = ["apply", "config", "interrupt", "post-interrupt"]
@@ -40,7 +40,9 @@ def set_state(model, *items):
         f"{name}|1.0.0": {"name": name, "version": "1.0.0", "image": "x", "stage": stage, "state": state}
         for name, stage, state in items
     }
-    model.nodes["n00"]["metadata"]["annotations"][model.rollout().keys.state] = entries.write_state(state)
+    model.nodes["n00"]["metadata"]["annotations"][model.rollout().keys.state] = package_state.write_state(
+        state
+    )
 
 
 def test_a_dependant_starts_after_its_dependencys_reboot(shape):
@@ -49,7 +51,8 @@ def test_a_dependant_starts_after_its_dependencys_reboot(shape):
     assert model.stages() == [*(f"kernel {stage}" for stage in WITH_REBOOT), "tuning apply", "tuning config"]
     assert model.entries() == {"kernel|1.0.0": "post-interrupt/complete", "tuning|1.0.0": "config/complete"}
     assert not model.nodes["n00"]["spec"]["unschedulable"]
-    assert not [key for key in model.nodes["n00"]["metadata"]["annotations"] if "longwatch" in key]
+    left = [key for key in model.nodes["n00"]["metadata"]["annotations"] if "nvidia.com" not in key]
+    assert left == ["rollout.longwatch/rebooted_demo"]
 
 
 @pytest.mark.parametrize("serial", [False, True])
@@ -63,19 +66,6 @@ def test_interrupts_merge_into_the_strongest(shape, serial):
     model = Model(shape, packages=packages | {"cc": package(interrupt=REBOOT)}, serial=serial).run()
     assert interrupts(model) == [("cc", "reboot", ())]
     assert set(model.entries().values()) == {"post-interrupt/complete"}
-
-
-@pytest.mark.parametrize("names", [["aa"], ["aa", "bb"]])
-def test_only_the_last_stage_before_an_interrupt_foresees_it(shape, names):
-    model, foreseen = Model(shape, packages={name: package(interrupt=REBOOT) for name in names}), []
-    model.settle()
-    while model.unfinished():
-        follows, before = interrupt_follows(model.rollout(), SETTINGS, model.view()), interrupts(model)
-        model.finish(model.unfinished()[0])
-        model.settle()
-        assert follows == (interrupts(model) != before)
-        foreseen.append(follows)
-    assert foreseen.count(True) == 1
 
 
 def test_a_package_that_arrives_during_an_interrupt_gets_its_own(shape):
@@ -119,7 +109,7 @@ def test_post_interrupt_waits_for_a_ready_node_that_keeps_its_place(shape):
     node["status"]["conditions"][0]["status"] = "False"
     node["spec"]["taints"] = [{"key": "node.kubernetes.io/not-ready", "effect": "NoExecute"}]
     assert model.run().status()["nodeStatus"] == {"n00": "in_progress", "n01": "waiting"}
-    assert model.turn().waiting_for == "the node to be Ready"
+    assert model.turn().waiting_for == "the reboot (the node to be Ready)"
 
 
 def test_versions_go_up_by_upgrade_and_down_by_apply(shape):
@@ -207,9 +197,9 @@ def test_a_config_edit_waits_unless_a_node_fails_and_then_keeps_the_reboot_that_
     model.settle()
     assert (change().action, change().keys) == ("reconfigure", ["a", "b"])
     rollout = model.rollout()
-    kernel, state = rollout.packages["kernel"], entries.read_state(model.nodes["n00"], rollout.keys)
+    kernel, state = rollout.packages["kernel"], package_state.read_state(model.nodes["n00"], rollout.keys)
     state = config.back_at_config(kernel, config.keeping_own_interrupt(rollout, kernel, state))
-    model.nodes["n00"]["metadata"]["annotations"][rollout.keys.state] = entries.write_state(state)
+    model.nodes["n00"]["metadata"]["annotations"][rollout.keys.state] = package_state.write_state(state)
     model.status()["configUpdates"] = {"kernel": ["a", "b"]}
     model.runs.clear()
     assert model.run().stages()[2:] == [f"kernel {stage}" for stage in WITH_REBOOT[1:]]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.rollout_fleet import fail, hold, skyhook_only
+from tests.controllers.rollout.fleet import fail, hold, skyhook_only
 
 pytestmark = pytest.mark.slow
 
@@ -57,15 +57,16 @@ async def test_29_percent_of_100_nodes_is_29(fleet):
     assert not any(node in demo.condition("Ready")["message"] for node in nodes[40:])
 
 
-@pytest.mark.parametrize(("strategy", "sizes"), [("exponential", [1, 2, 4, 8]), ("linear", [1, 2, 3, 4, 5])])
-async def test_a_strategy_grows_its_batches_past_the_budget_with_a_warning(fleet, strategy, sizes):
+@pytest.mark.parametrize(
+    ("strategy", "sizes"), [("exponential", [1, 2, 4, 4, 4]), ("linear", [1, 2, 3, 4, 4, 1])]
+)
+async def test_a_strategy_grows_its_batches_up_to_the_budget(fleet, strategy, sizes):
     await fleet.add_nodes(15)
-    policy = await fleet.create_policy(default={"budget": {"count": 3}, "strategy": {strategy: {}}})
+    policy = await fleet.create_policy(default={"budget": {"count": 4}, "strategy": {strategy: {}}})
     demo = await fleet.create(deploymentPolicy=policy)
     await fleet.start()
     await demo.completes(180)
     assert [len(batch) for batch in demo.batches()] == sizes
-    assert await demo.events(type="Warning"), "nothing warns that a batch exceeds the ceiling"
     assert {key: value for key, value in demo.batch_state().items() if value} == {"currentBatch": 1}
 
 

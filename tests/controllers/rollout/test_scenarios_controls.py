@@ -5,8 +5,8 @@ from itertools import groupby
 import pytest
 
 from longwatch.kube import JOB, annotations_of
-from tests.support.rollout_fleet import hold, nodewright_only, package
-from tests.support.rollout_history import SKYHOOK
+from tests.controllers.rollout.fleet import hold, nodewright_only, package
+from tests.controllers.rollout.history import SKYHOOK
 
 pytestmark = pytest.mark.slow
 
@@ -89,7 +89,7 @@ async def test_pausing_suspends_a_job_or_lets_a_pod_finish_and_resuming_complete
 async def test_ignored_and_tainted_nodes_read_blocked_while_the_others_finish(fleet, form):
     [ignored] = await fleet.add_nodes(1, labels={form.key("ignore"): "true"})
     special, plain = await fleet.add_nodes(2)
-    await fleet.set_spec(special, taints=[{"key": "example.com/gpu", "effect": "PreferNoSchedule"}])
+    await fleet.set_spec(special, taints=[{"key": "example.com/gpu", "effect": "NoSchedule"}])
     demo = await fleet.create(interruptionBudget={"count": 1})
     await fleet.start()
     await demo.nodes_read("complete", plain)

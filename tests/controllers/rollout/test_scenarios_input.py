@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 import pytest
 
 from longwatch.kube import DEPLOYMENT, LEASE, Invalid, annotations_of
-from tests.support.rollout_fleet import REBOOT, hold, nodewright_only, package
-from tests.support.rollout_history import NODEWRIGHT, SKYHOOK
+from tests.controllers.rollout.fleet import REBOOT, hold, nodewright_only, package
+from tests.controllers.rollout.history import NODEWRIGHT, SKYHOOK
 
 pytestmark = pytest.mark.slow
 

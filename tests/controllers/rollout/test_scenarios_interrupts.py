@@ -4,9 +4,11 @@ import base64
 import json
 import math
 from datetime import datetime
+from itertools import groupby
 
 import pytest
 
+from longwatch.controllers.rollout.operation import UpdateNode
 from longwatch.kube import (
     NODE,
     POD,
@@ -16,10 +18,9 @@ from longwatch.kube import (
     owner_reference,
 )
 from longwatch.local.kubelet import PodRule
-from longwatch.testing import eventually
+from tests.controllers.rollout.fleet import NOOP, REBOOT, hold, nodewright_only, package
+from tests.controllers.rollout.history import moment
 from tests.support.kinds import DAEMON_SET
-from tests.support.rollout_fleet import NOOP, REBOOT, hold, nodewright_only, package, skyhook_only
-from tests.support.rollout_history import moment
 
 pytestmark = pytest.mark.slow
 
@@ -31,21 +32,19 @@ def restarts(*services):
     return package(interrupt={"type": "service", "services": services})
 
 
-@skyhook_only
-async def test_the_step_that_records_the_last_stage_also_starts_the_interrupt(fleet):
-    [node] = await fleet.add_nodes(1, hold("config"))
-    demo, proxy = await fleet.create(packages={"tuning": package(interrupt=NOOP)}), await fleet.proxy()
-    await fleet.harness.start(fleet.controller, kubeconfig=proxy.kubeconfig)
-    await demo.starts(node, "config")
-    # The step that started the stage has then ended, and has seen the stage under way.
-    await eventually(lambda: proxy.seen(verb="watch", resource="pods", where=lambda each: each.open))
-    await fleet.release()
-    await demo.starts(node, "post-interrupt")
-    about_pods = proxy.seen(resource="pods")
-    config_removed = about_pods.index(proxy.seen(verb="delete", resource="pods")[1])
-    interrupt_started = about_pods.index(proxy.seen(verb="create", resource="pods")[2])
-    between = about_pods[config_removed + 1 : interrupt_started]
-    assert not [request for request in between if "fieldSelector" in request.query]
+async def test_a_nodes_timeline_reads_as_the_procedure(fleet):
+    [node] = await fleet.add_nodes(1, *map(hold, WHOLE))
+    await fleet.add_pod("web", node)
+    await fleet.create(packages=KERNEL)
+    await fleet.start()
+    titles = ["Apply kernel", "Config kernel", "Reboot", "Check kernel"]
+    for number, title in enumerate(titles, 1):
+        await fleet.harness.operation(UpdateNode, f"demo/{node}", "running", step=title, timeout=60)
+        await fleet.direct(node, *map(hold, WHOLE[number:]))
+    done = await fleet.harness.operation(UpdateNode, f"demo/{node}", timeout=60)
+    status = await fleet.harness.client.get_workflow_handle(done["workflow_id"]).query("status")
+    steps = [step for step, _ in groupby(each["step"] for each in status["steps"])]
+    assert steps == ["Cordon if needed", "Drain", *titles, "Uncordon"]
 
 
 def payload(run):
@@ -93,14 +92,17 @@ async def test_a_reboot_cordons_waits_for_a_protected_pod_and_drains_before_appl
     assert "interruptPending" not in demo.state(node)["kernel|1.0.0"]
     assert not fleet.cordoned(node)
     assert (demo.annotation(node, "cordon"), demo.annotation(node, "drainStart")) == (None, None)
-    assert not any(is_terminating(fleet.pod(name)) for name in ("daemon", "tolerant"))
+    assert (is_terminating(fleet.pod("daemon")), fleet.pod("tolerant")) == (False, None)
     assert not demo.condition("Blocked")
     assert await demo.events("Interrupt")
     assert await demo.events("Interrupt", regarding=node)
 
 
 async def test_a_node_that_is_down_for_its_reboot_keeps_its_place_and_is_no_failure(fleet):
-    [first], [second] = await fleet.add_nodes(1, reboot_seconds=math.inf), await fleet.add_nodes(1)
+    [first], [second] = (
+        await fleet.add_nodes(1, reboot_seconds=math.inf, notice_seconds=0),
+        await fleet.add_nodes(1),
+    )
     demo = await fleet.create(packages=KERNEL, interruptionBudget={"count": 1})
     await fleet.start()
     await fleet.until(lambda: fleet.node(first)["spec"].get("taints"))

@@ -6,9 +6,9 @@ import json
 import pytest
 
 from longwatch.kube import CONFIG_MAP, annotations_of, find_condition, labels_of
-from tests.support.rollout_fleet import AGENT_IMAGE, REBOOT, nodewright_only, package, skyhook_only
-from tests.support.rollout_history import SKYHOOK
-from tests.support.rollout_objects import entry, safe
+from tests.controllers.rollout.fleet import AGENT_IMAGE, REBOOT, nodewright_only, package, skyhook_only
+from tests.controllers.rollout.history import SKYHOOK
+from tests.controllers.rollout.objects import entry, safe
 
 DIGEST = "sha256:" + "ab" * 32
 GPU = {"key": "example.com/gpu", "operator": "Exists"}
@@ -87,7 +87,8 @@ async def test_one_package_runs_apply_and_config_on_three_nodes(fleet, form):
     async def announced():
         on_node = await demo.events(type="Normal", regarding=nodes[0])
         on_object = await demo.events(type="Normal")
-        return all({"Apply", "State"} <= {e["reason"] for e in events} for events in (on_node, on_object))
+        on_node, on_object = ({event["reason"] for event in each} for each in (on_node, on_object))
+        return {"Apply", "OperationSucceeded"} <= on_node and "State" in on_object
 
     await fleet.until(announced)
 
@@ -149,7 +150,9 @@ def check_what_both_forms_share(form, demo, node):
             assert run.name == safe(63, "demo", "interrupt", "reboot", node)
             assert (agent["name"], agent["image"], agent["env"]) == ("interrupt", AGENT_IMAGE, five)
             assert agent["args"] == ["interrupt", "/root", directory, payload]
-            assert (agent["volumeMounts"], volumes) == ([ROOT_MOUNT], {})
+            # The original's pod lacks the second volume.
+            assert (agent["volumeMounts"][0], list(volumes)) == (ROOT_MOUNT, ["package-folder"])
+            assert volumes["package-folder"]["hostPath"] == {"path": directory, "type": "DirectoryOrCreate"}
             continue
 
         assert run.name == safe(63, "demo", "kernel", "6.8.1", run.stage, node)

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from longwatch.kube import CONFIG_MAP, NODE, annotations_of, labels_of
-from tests.support.rollout_fleet import NOOP, REBOOT, fail, hold, nodewright_only, package
-from tests.support.rollout_history import SKYHOOK
-from tests.support.rollout_objects import entry, safe
+from tests.controllers.rollout.fleet import NOOP, REBOOT, fail, hold, nodewright_only, package
+from tests.controllers.rollout.history import SKYHOOK
+from tests.controllers.rollout.objects import entry, safe
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,7 @@ import pytest
 
 from longwatch.kube import JOB, POD, annotations_of, find_condition, is_condition_true
 from longwatch.local.kubelet import PodRule
-from tests.support.rollout_fleet import NOOP, during, fail, hold, nodewright_only, package, skyhook_only
+from tests.controllers.rollout.fleet import NOOP, during, fail, hold, nodewright_only, package, skyhook_only
 
 pytestmark = pytest.mark.slow
 

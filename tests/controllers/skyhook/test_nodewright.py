@@ -6,8 +6,13 @@ import pytest
 
 from longwatch.controllers.skyhook.rules import IGNORE, NODEWRIGHT, NODEWRIGHT_IGNORE, SKYHOOK, label_for
 from longwatch.testing import eventually
-from tests.support.served import serving
-from tests.support.skyhook import GPU, GPUS, fleet, skyhook  # noqa: F401
+from tests.controllers.served import serving
+from tests.controllers.skyhook.objects import (
+    GPU,
+    GPUS,
+    fleet,  # noqa: F401
+    skyhook,
+)
 
 # ruff: noqa: F811
 

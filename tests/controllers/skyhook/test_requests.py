@@ -4,10 +4,15 @@ from functools import partialmethod
 
 import pytest
 
-from longwatch import Context
+from longwatch.activities.context import StepContext
 from longwatch.controllers.skyhook.rules import PREFIX, SKYHOOK, label_for
 from longwatch.kube import NODE
-from tests.support.skyhook import GPU, GPUS, fleet, skyhook  # noqa: F401
+from tests.controllers.skyhook.objects import (
+    GPU,
+    GPUS,
+    fleet,  # noqa: F401
+    skyhook,
+)
 
 # ruff: noqa: F811
 
@@ -44,12 +49,13 @@ async def test_it_writes_only_its_labels_once_per_node_and_a_settled_pass_is_two
 async def test_batches_add_up_to_one_event_and_a_refused_node_stops_no_other(
     api, fleet, one_pass, monkeypatch
 ):
-    monkeypatch.setattr(Context, "batch", partialmethod(Context.batch, limit=2))
+    monkeypatch.setattr(StepContext, "batch", partialmethod(StepContext.batch, limit=2))
     for name in "abcde":
         await fleet.add_node(name, GPU)
     api.fail(403, verb="patch", name="a", times=None)
     assert (await one_pass())["recent"][0]["outcome"] == "failed"
     await fleet.shows("tuning", dict.fromkeys("bcde", "selected"))
+    assert len(api.seen(verb="list", resource="nodes")) >= 3
     assert await fleet.notes("tuning") == ["nodes: 5 selected, 0 ignored; labels: 4 set, 0 removed"]
 
     api.heal()

@@ -18,8 +18,8 @@ from longwatch.controllers.skyhook.rules import (
     tallies,
 )
 from longwatch.kube import Selector
-from tests.support.label_strategies import LABELS, SELECTORS
-from tests.support.skyhook import GPU, GPUS, MISTYPED, skyhook_object
+from tests.controllers.label_strategies import LABELS, SELECTORS
+from tests.controllers.skyhook.objects import GPU, GPUS, MISTYPED, skyhook_object
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 

@@ -7,7 +7,13 @@ from longwatch.controllers.skyhook import skyhook as stock
 from longwatch.controllers.skyhook.rules import IGNORE, SKYHOOK, label_for
 from longwatch.kube import EVENT, NODE
 from longwatch.testing import eventually
-from tests.support.skyhook import GPU, GPUS, MISTYPED, fleet, skyhook  # noqa: F401
+from tests.controllers.skyhook.objects import (
+    GPU,
+    GPUS,
+    MISTYPED,
+    fleet,  # noqa: F401
+    skyhook,
+)
 
 # ruff: noqa: F811
 SAMPLE = Path(__file__).parents[3] / "examples" / "manifests" / "skyhook.yaml"

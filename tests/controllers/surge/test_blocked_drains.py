@@ -16,11 +16,15 @@ from longwatch.kube import (
     POD_DISRUPTION_BUDGET,
     find_condition,
 )
-from longwatch.local.processes import Child
+from longwatch.process.children import Child
 from longwatch.testing import eventually
-from tests.support.eviction import create_budget, set_cordon, set_taint
-from tests.support.surge import deployment, hpa
-from tests.support.surge_cluster import patient_surge, shop, surge  # noqa: F401
+from tests.controllers.cordon.objects import create_budget, set_cordon, set_taint
+from tests.controllers.surge.cluster import (
+    patient_surge,
+    shop,  # noqa: F401
+    surge,
+)
+from tests.controllers.surge.objects import deployment, hpa
 
 GATE = "example.com/ready"
 GATED = {"spec": {"template": {"spec": {"readinessGates": [{"conditionType": GATE}]}}}}
@@ -70,6 +74,58 @@ async def test_under_one_budget_for_two_deployments_the_single_replica_is_never_
         await shop.rests_at(1, name="db")
     assert fewest["db"] == 1
     assert [event["regarding"]["name"] for event in await shop.events("Surged")] == ["db"]
+
+
+def released(name, replicas=1):
+    return deployment(name, replicas, labels={"release": "shop", "app": name})
+
+
+async def share_a_budget(shop, pods):
+    selector = {"matchLabels": {"release": "shop"}}
+    await create_budget(shop.kube, shop.namespace, minAvailable=pods, selector=selector)
+    await shop.healthy(pods)
+
+
+async def test_a_second_drain_cannot_spend_a_surge_on_another_workloads_only_pod(shop, kube):
+    await shop.create(released("db"))
+    (only,) = await eventually(lambda: shop.pods("db", shop.nodes[0]))
+    await set_cordon(kube, shop.nodes[0])
+    await shop.add_node()
+    await shop.create(released("web"))
+    await share_a_budget(shop, 2)
+    await shop.uncordon()
+    await set_cordon(kube, shop.nodes[1])
+    await shop.start(patient_surge)
+    await shop.harness.settled(surge, shop.key)
+    assert not await shop.events("Surged")
+    assert "also covers Deployment db" in await shop.degraded("SharedBudget")
+
+    await set_cordon(kube, shop.nodes[0])
+    await shop.evict("db")
+    assert await shop.pods("db") == [only]
+
+    # With a second replica, db can spare the eviction that a surge allows.
+    await shop.uncordon()
+    await shop.patch(POD_DISRUPTION_BUDGET, {"spec": {"minAvailable": 3}})
+    await shop.patch(DEPLOYMENT, {"spec": {"replicas": 2}}, "db")
+    await shop.surged_to(2)
+
+
+async def test_a_surge_under_an_hpa_is_taken_back_whole_before_a_new_workloads_only_pod_is_ready(shop, kube):
+    await shop.create(hpa())
+    await shop.create(released("web"))
+    await share_a_budget(shop, 1)
+    await shop.add_node()
+    await set_cordon(kube, shop.nodes[0])
+    await shop.start(patient_surge)
+    await shop.surged_to(2)
+    await shop.healthy(2)
+    await shop.harness.settled(surge, shop.key)
+
+    await shop.create(gated(released("db")))
+    await shop.rests_at(1, HORIZONTAL_POD_AUTOSCALER)
+    await shop.rests_at(1)
+    assert "also covers Deployment db" in await shop.degraded("SharedBudget")
 
 
 async def test_each_cause_in_the_budget_is_named_with_the_pod_and_each_repair_is_noticed(

@@ -5,9 +5,12 @@
 from longwatch.controllers.eviction import EVICTION_AUTOSCALER
 from longwatch.kube import HORIZONTAL_POD_AUTOSCALER, POD, POD_DISRUPTION_BUDGET, owner_reference
 from longwatch.testing import eventually
-from tests.support.eviction import create_autoscaler, create_budget, create_pod, set_cordon
-from tests.support.surge import deployment, hpa
-from tests.support.surge_cluster import patient_surge, shop  # noqa: F401
+from tests.controllers.cordon.objects import create_autoscaler, create_budget, create_pod, set_cordon
+from tests.controllers.surge.cluster import (
+    patient_surge,
+    shop,  # noqa: F401
+)
+from tests.controllers.surge.objects import deployment, hpa
 
 
 async def test_autoscalers_come_with_the_opt_in_and_only_generated_ones_go_with_the_opt_out(

@@ -13,9 +13,12 @@ from longwatch.controllers.cordon import cordon as stock_cordon
 from longwatch.controllers.eviction import is_live
 from longwatch.kube import DEPLOYMENT, POD, find_condition, informer
 from longwatch.testing import eventually
-from tests.support.eviction import set_cordon
-from tests.support.surge import marks
-from tests.support.surge_cluster import shop, surge  # noqa: F401
+from tests.controllers.cordon.objects import set_cordon
+from tests.controllers.surge.cluster import (
+    shop,  # noqa: F401
+    surge,
+)
+from tests.controllers.surge.objects import marks
 
 cordon = replace(stock_cordon, window=timedelta()).configured(cooldown="3s")
 APPS = [f"app-{number}" for number in range(20)]

@@ -7,9 +7,13 @@ import pytest
 from longwatch.controllers.eviction import EVICTION_AUTOSCALER
 from longwatch.kube import DEPLOYMENT, HORIZONTAL_POD_AUTOSCALER
 from longwatch.testing import eventually
-from tests.support.eviction import set_cordon
-from tests.support.surge import condition, hpa
-from tests.support.surge_cluster import patient_surge, shop, surge  # noqa: F401
+from tests.controllers.cordon.objects import set_cordon
+from tests.controllers.surge.cluster import (
+    patient_surge,
+    shop,  # noqa: F401
+    surge,
+)
+from tests.controllers.surge.objects import condition, hpa
 
 
 @pytest.mark.parametrize("resource", ["evictionautoscalers", "deployments", "horizontalpodautoscalers"])

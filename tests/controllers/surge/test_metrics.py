@@ -5,13 +5,16 @@ import re
 import pytest
 from prometheus_client import REGISTRY
 
-from longwatch.client.dryrun import dry_run
 from longwatch.controllers.surge.rules.objects import DEGRADED_REASONS
+from longwatch.dry_run.engine import dry_run
 from longwatch.kube import POD_DISRUPTION_BUDGET
 from longwatch.testing import eventually
-from tests.support.eviction import create_autoscaler
+from tests.controllers.cordon.objects import create_autoscaler
+from tests.controllers.surge.cluster import (
+    shop,  # noqa: F401
+    surge,
+)
 from tests.support.processes import ROOT
-from tests.support.surge_cluster import shop, surge  # noqa: F401
 
 SERIES = {
     "blocked": ("blocked_evictions_total", {}),

@@ -10,9 +10,13 @@ import pytest
 from longwatch.controllers.surge.rules.marks import HELD_BY, HOLDER, MARKER
 from longwatch.controllers.surge.rules.ownership import MANAGER, OWNERS, hand_back
 from longwatch.kube import DEPLOYMENT, HORIZONTAL_POD_AUTOSCALER
-from tests.support.eviction import create_autoscaler, create_budget, set_cordon
-from tests.support.surge import azures_marks, count_owners, deployment, hpa, marks
-from tests.support.surge_cluster import patient_surge, shop, surge  # noqa: F401
+from tests.controllers.cordon.objects import create_autoscaler, create_budget, set_cordon
+from tests.controllers.surge.cluster import (
+    patient_surge,
+    shop,  # noqa: F401
+    surge,
+)
+from tests.controllers.surge.objects import azures_marks, count_owners, deployment, hpa, marks
 
 
 def without_replicas():

@@ -2,8 +2,8 @@ import pytest
 
 from longwatch.controllers.surge.rules.marks import HELD_BY, MARKER, ORIGINAL
 from longwatch.controllers.surge.rules.objects import FINALIZER
-from tests.support.surge import azures_marks, deployment, hpa, marks, scaled_object
-from tests.support.surge_model import EAS, HPA, PDB, Model, pod
+from tests.controllers.surge.model import EAS, HPA, PDB, Model, pod
+from tests.controllers.surge.objects import azures_marks, deployment, hpa, marks, scaled_object
 
 
 @pytest.fixture

@@ -1,12 +1,13 @@
 """Drains that a surge cannot help or could harm: what is reported, and what is left alone."""
 
+import math
 import random
 
 import pytest
 
 from longwatch.controllers.surge.rules.plan import Clocks, clocks_of, details_of
-from tests.support.surge import deployment, hpa
-from tests.support.surge_model import EAS, HPA, PDB, Model, pod
+from tests.controllers.surge.model import HPA, PDB, Model, pod
+from tests.controllers.surge.objects import deployment, hpa
 
 ROLLING = {"status": {"replicas": 4, "updatedReplicas": 1}}
 ROLLED = {"status": {"replicas": 4, "updatedReplicas": 4, "conditions": None}}
@@ -173,37 +174,85 @@ def test_a_canary_that_the_targets_selector_also_matches_is_another_workload():
     assert "Deployment web-canary," in model.message
 
 
-def test_a_surge_that_puts_another_workload_at_risk_ends_without_a_cooldown_or_when_its_node_is_drained():
-    for app_node, db_node, fault in (("open", "open", ""), ("cordoned", "cordoned", "SharedBudget")):
-        model = shared(app=["cordoned"], db=["open"])
-        model.settle()
-        assert counts(model) == {"app": 2, "db": 1}
-        model.pods["web"] = [pod(app_node, app="app"), pod(db_node, app="db")]
-        assert (model.settle().fault, counts(model)) == (fault, {"app": 1, "db": 1})
+@pytest.mark.parametrize("ready", [True, False])
+def test_a_single_replica_on_a_node_that_is_not_being_drained_prevents_a_surge(ready):
+    model = shared(app=["cordoned"], db=["open"])
+    model.pods["web"][1] = pod("open", app="db", ready=ready)
+    assert (model.settle().fault, counts(model)) == ("SharedBudget", {"app": 1, "db": 1})
+    assert "also covers Deployment db" in model.message
+
+
+@pytest.mark.parametrize("node", ["cordoned", "open"])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_surge_that_comes_to_endanger_another_workload_is_undone_at_once(node, scaled):
+    model = shared(web=["cordoned"], db=["open"] * 2)
+    if scaled:
+        model.add(hpa())
+    model.settle()
+    assert model.count() == 2
+    model.patch(PDB, {"spec": {"minAvailable": 2}})
+    model.pods["web"] = [pod(node), pod("open", app="db")]
+    model.settle()
+    assert (model.count(), model.count(HPA if scaled else "Deployment")) == (1, 1)
+
+
+def test_the_extra_pods_of_the_targets_rollout_count_towards_the_danger():
+    model = shared(web=["cordoned"], db=["open"] * 2)
+    model.settle()
+    model.pods["web"].append(pod("open"))
+    assert (model.settle().fault, model.count()) == ("", 2)
+    model.pods["web"].append(pod("open"))
+    assert (model.settle().fault, model.count()) == ("SharedBudget", 1)
+
+
+@pytest.mark.parametrize("least", [2, "90%"])
+def test_no_surge_stands_in_for_a_statefulsets_only_pod_while_that_is_replaced(least):
+    model = shared(web=["cordoned"])
+    model.patch(PDB, {"spec": {"minAvailable": least}, "status": {"expectedPods": 2}})
+    owners = [{"kind": "StatefulSet", "name": "db"}]
+    model.pods["web"].append(
+        pod("open", app="db", ownerReferences=owners, deletionTimestamp="2030-01-01T00:00:00Z")
+    )
+    assert (model.settle().fault, model.count()) == ("SharedBudget", 1)
+    assert "lacks 1 of the pods" in model.message
+
+
+def test_a_surge_neither_grows_nor_ends_while_an_evicted_pod_of_another_workload_is_missing():
+    model = shared(web=["cordoned"], db=["open"] * 2, queue=["cordoned", "open", "open"])
+    model.settle()
+    model.pods["web"].remove(pod("cordoned", app="queue"))
+    model.settle()
+    assert counts(model) == {"web": 2, "db": 2, "queue": 3}
 
 
 def test_no_order_of_evictions_that_a_surge_allows_leaves_a_workload_without_a_ready_pod():
-    """The worst case: every new replica is ready, and then the drain spends all it may on one workload."""
+    """The worst case: every pod gets ready, then drains of any nodes spend all they may on one workload."""
     surges = 0
-    for seed in range(150):
+    for seed in range(300):
         rng = random.Random(seed)
         nodes = {
-            name: rng.choices(["cordoned", "open"], [3, 1], k=rng.randint(1, 4))
-            for name in "abc"[: seed % 2 + 2]
+            name: rng.choices(["cordoned", "open"], k=rng.randint(1, 4)) for name in "abc"[: seed % 2 + 2]
         }
-        model = shared(**nodes)
+        model, total = shared(**nodes), sum(map(len, nodes.values()))
+        percent = rng.choice([None, None, 100 * (total - 1) // total + 1])
+        if percent:
+            model.patch(PDB, {"spec": {"minAvailable": f"{percent}%"}, "status": {"expectedPods": total}})
+        last = model.pods["web"][-1]
+        if last["spec"]["nodeName"] == "open" and rng.random() < 0.5:
+            last["status"]["conditions"] = []
         if rng.random() < 0.3:
             model.add_autoscaler(targetName=rng.choice(list(nodes)))
         plan = model.settle()
         added = {name: count - len(nodes[name]) for name, count in counts(model).items()}
+        pods = total + sum(added.values())
+        evictions = pods - (math.ceil(pods * percent / 100) if percent else total)
         for name, on in nodes.items():
-            assert len(on) + added[name] - min(sum(added.values()), on.count("cordoned")) >= 1, seed
+            assert len(on) + added[name] - evictions >= 1, seed
             assert not added[name] or "cordoned" in on, seed
         displaced = any("cordoned" in on for on in nodes.values())
         assert bool(plan.fault) == (displaced and not any(added.values())), seed
-        assert model.get(EAS)
         surges += any(added.values())
-    assert surges > 90
+    assert surges > 120
 
 
 def test_the_details_are_plain_words_and_times_and_those_of_0_1_0_still_open():

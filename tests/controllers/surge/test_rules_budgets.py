@@ -6,8 +6,8 @@ from longwatch.controllers.surge.rules.budgets import CREATE
 from longwatch.controllers.surge.rules.objects import FINALIZER
 from longwatch.controllers.surge.rules.pins import PIN, PIN_FINALIZER, SNAPSHOT
 from longwatch.controllers.surge.rules.settings import SurgeSettings
-from tests.support.surge import azures_marks, deployment, hpa, marks
-from tests.support.surge_model import EAS, HPA, PDB, Model, merged
+from tests.controllers.surge.model import EAS, HPA, PDB, Model, merged
+from tests.controllers.surge.objects import azures_marks, deployment, hpa, marks
 
 
 def without_budget(*manifests, **settings):

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from longwatch.controllers.surge.rules.marks import HELD_BY, MARKER, ORIGINAL
-from tests.support.surge import deployment, hpa, marks
-from tests.support.surge_model import EAS, HPA, PDB, Model
+from tests.controllers.surge.model import EAS, HPA, PDB, Model
+from tests.controllers.surge.objects import deployment, hpa, marks
 
 KEYS, TARGETS, ALLOWANCE = ("web", "second"), ("web", "other"), 3
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from longwatch.controllers.surge.rules.scalers import PAUSED, PAUSED_REPLICAS
-from tests.support.surge import deployment, hpa, marks, scaled_object
-from tests.support.surge_model import EAS, HPA, PDB, Model, pod
+from tests.controllers.surge.model import EAS, HPA, PDB, Model, pod
+from tests.controllers.surge.objects import deployment, hpa, marks, scaled_object
 
 NO_SCALE_DOWN = {"behavior": {"scaleDown": {"selectPolicy": "Disabled"}}}
 NO_METRICS = {"status": {"conditions": [{"type": "ScalingActive", "status": "False"}]}}
@@ -35,11 +35,12 @@ def test_the_target_is_a_deployment_with_replicas_and_follows_a_switch():
 
 
 def test_the_owner_of_the_displaced_pods_is_surged_and_stays_the_target_until_the_end():
-    model = colours(1, 1)
-    for app in ("green", "blue"):
-        model.pods["web"] = [pod("cordoned", app=app), pod("open", app=app)]
+    model = colours(2, 2)
+    model.patch(PDB, {"spec": {"minAvailable": 4}})
+    for app, other in (("green", "blue"), ("blue", "green")):
+        model.pods["web"] = [pod("cordoned", app=app), pod("open", app=app), *[pod("open", app=other)] * 2]
         model.settle()
-        assert (target(model), model.count(name="blue"), model.count(name="green")) == ("green", 1, 2)
+        assert (target(model), model.count(name="blue"), model.count(name="green")) == ("green", 2, 3)
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ from pydantic import ValidationError
 
 from longwatch.controllers.surge.rules.scalers import PAUSED, PAUSED_REPLICAS, PAUSED_SCALE_OUT
 from longwatch.controllers.surge.rules.settings import SurgeSettings
-from tests.support.surge import deployment, hpa, marks, scaled_object
-from tests.support.surge_model import EAS, HPA, PDB, Model, merged, pod
+from tests.controllers.surge.model import EAS, HPA, PDB, Model, merged, pod
+from tests.controllers.surge.objects import deployment, hpa, marks, scaled_object
 
 NO_SCALE_UP = {"behavior": {"scaleUp": {"selectPolicy": "Disabled"}}}
 KEDA_NO_SCALE_UP = {"spec": {"advanced": {"horizontalPodAutoscalerConfig": NO_SCALE_UP}}}

@@ -10,10 +10,14 @@ from longwatch.controllers.surge.rules.objects import FINALIZER
 from longwatch.controllers.surge.rules.scalers import PAUSED_SCALE_OUT, SCALED_OBJECT
 from longwatch.kube import DEPLOYMENT, HORIZONTAL_POD_AUTOSCALER, POD, POD_DISRUPTION_BUDGET, find_condition
 from longwatch.testing import eventually
+from tests.controllers.cordon.objects import create_autoscaler, create_budget, set_cordon
+from tests.controllers.surge.cluster import (
+    patient_surge,
+    shop,  # noqa: F401
+    surge,
+)
+from tests.controllers.surge.objects import azures_marks, deployment, hpa, marks, scaled_object
 from tests.kube.objects import CRD
-from tests.support.eviction import create_autoscaler, create_budget, set_cordon
-from tests.support.surge import azures_marks, deployment, hpa, marks, scaled_object
-from tests.support.surge_cluster import patient_surge, shop, surge  # noqa: F401
 
 
 @pytest.fixture

@@ -10,9 +10,13 @@ from longwatch.controllers.surge.rules.objects import FINALIZER
 from longwatch.controllers.surge.rules.pins import PIN, PIN_FINALIZER, SNAPSHOT
 from longwatch.kube import DEPLOYMENT, HORIZONTAL_POD_AUTOSCALER, POD_DISRUPTION_BUDGET, owner_reference
 from longwatch.testing import eventually
-from tests.support.eviction import create_autoscaler, create_budget
-from tests.support.surge import azures_marks, deployment, hpa
-from tests.support.surge_cluster import patient_surge, shop, surge  # noqa: F401
+from tests.controllers.cordon.objects import create_autoscaler, create_budget
+from tests.controllers.surge.cluster import (
+    patient_surge,
+    shop,  # noqa: F401
+    surge,
+)
+from tests.controllers.surge.objects import azures_marks, deployment, hpa
 
 AZURES = {"ownedBy": "EvictionAutoScaler", "target": "web"}
 

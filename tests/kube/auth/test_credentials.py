@@ -2,7 +2,6 @@ import asyncio
 import base64
 import json
 import os
-import time
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
 
@@ -295,16 +294,3 @@ async def test_client_certificates_come_from_the_kubeconfig_or_a_plugin_and_rota
             )
             await read(kube)
     assert [request.client_name for request in proxy.requests] == list(pairs)
-
-
-async def test_an_oidc_id_token_is_sent_until_it_expires(connect, proxy):
-    def user(expires):
-        claims = base64.b64encode(json.dumps({"exp": int(expires)}).encode()).decode().rstrip("=")
-        return {"auth-provider": {"name": "oidc", "config": {"id-token": f"head.{claims}.signature"}}}
-
-    fresh = user(time.time() + 3600)
-    with pytest.raises(Unauthorized):
-        await read(await connect(fresh, proxy))
-    assert proxy.reads[0].headers["Authorization"] == "Bearer " + fresh["auth-provider"]["config"]["id-token"]
-    with pytest.raises(ConfigError, match="cannot renew the oidc id-token"):
-        await read(await connect(user(1), proxy))

@@ -9,13 +9,14 @@ from typing import Annotated, Any, Literal
 from uuid import UUID
 
 import pytest
-from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import UUID4, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from longwatch.cli.output import manifest_yaml
+from longwatch.cli.common.output import manifest_yaml
 from longwatch.kube import Column, Invalid, Json, Kind, Metadata, Model, Resource, Rule
 from longwatch.kube.crd import definition
 
 WIDGET = Kind("crd.longwatch.test/v1", "Widget", "widgets")
+ID = "5b1f0c0e-7d0a-4c57-9a39-0f6f6f1f2a11"
 
 
 class Colour(enum.Enum):
@@ -67,6 +68,7 @@ class Spec(Model):
     at: datetime | None = None
     day: date | None = None
     id: UUID | None = None
+    random_id: UUID4 | None = None
     address: IPv4Address | None = None
     owner: Annotated[str | None, Rule("self != 'root'", "root may not own it")] = None
     storage_class: Annotated[str, Rule("self == oldSelf", "cannot be changed")] = "fast"
@@ -116,7 +118,8 @@ VALUES = {
     "anything": ([1, {"a": [1]}], []),
     "at": (["2026-01-01T00:00:00Z"], ["yesterday"]),
     "day": (["2026-01-01"], ["2026-13-01"]),
-    "id": (["5b1f0c0e-7d0a-4c57-9a39-0f6f6f1f2a11"], ["5b1f"]),
+    "id": ([ID, ID.upper(), ID.replace("-", "")], ["5b1f", ID.replace("-", "", 1)]),
+    "randomId": ([ID], [ID.replace("-", "", 3), ID.replace("-4", "-1")]),
     "address": (["10.0.0.1"], ["10.0.0.256", "::1"]),
     "owner": (["me"], ["root"]),
 }

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from longwatch.core.operations import operation_id
+from longwatch.core.wire.operations import operation_id
 from longwatch.testing import eventually
 from longwatch.worker import WORKER_OPTIONS
-from tests.support.branching import Pair, controller
 from tests.support.procedures import CUT_SHORT
+from tests.workflows.operations.branching import Pair, controller
 
 
 @pytest.fixture

@@ -1,80 +1,66 @@
-"""`Operation.give_way`, behind two operations whose first step hangs."""
+"""`Operation.give_way`, which limits the rate of starts."""
 
 import asyncio
+import time
+from itertools import pairwise
 
 import pytest
 
-from longwatch.activities import traffic
+from longwatch.activities import pacing
 from tests.support.procedures import GIVE_WAY, GIVES_WAY, WHOLE, Procedure
 
 JOB = {"value": GIVES_WAY}
 
 
-async def hang_two_and_want_a_third(fleet):
-    await fleet.start()
-    for item in "ab":
-        await fleet.trouble(item, "begin", "hang")
-    await fleet.want("ab", JOB)
-    for item in "ab":
-        await fleet.ran(item, ["begin"])
-    await fleet.want("abc", JOB)
+async def test_starts_keep_their_order_and_their_distance_and_a_cancelled_one_leaves_no_gap(monkeypatch):
+    monkeypatch.setattr(pacing, "INTERVAL", 0.05)
+    pace, started = pacing.Pace(), {}
+
+    async def start(item):
+        await pace.wait()
+        started[item] = time.monotonic()
+
+    tasks = {item: asyncio.create_task(start(item)) for item in "abcd"}
+    await tasks["a"]
+    tasks["b"].cancel()
+    await tasks["d"]
+    assert list(started) == ["a", "c", "d"]
+    assert min(later - earlier for earlier, later in pairwise(started.values())) >= 0.045
 
 
 @pytest.fixture
 async def held(fleet, monkeypatch):
-    """The operation `c` gives way, and would do so for longer than any test."""
-    monkeypatch.setattr(traffic, "LONGEST_HOLD", 600)
-    await hang_two_and_want_a_third(fleet)
-    await fleet.state("c", "running", step=GIVE_WAY)
+    """The operation `a` has begun at once, and `b` would give way for longer than any test."""
+    monkeypatch.setattr(pacing, "INTERVAL", 600)
+    await fleet.start()
+    await fleet.want("a", JOB)
+    await fleet.waits("a")
+    await fleet.want("ab", JOB)
+    await fleet.state("b", "running", step=GIVE_WAY)
     return fleet
 
 
-async def test_an_operation_gives_way_to_those_in_a_step_and_not_to_those_that_wait(held):
-    await asyncio.sleep(1)
-    assert await held.steps("c") == []
-    await held.trouble("a", "begin", "")
-    await held.waits("ac")
-    assert await held.steps("c") == ["begin"]
-
-
-async def test_hung_steps_do_not_keep_an_operation_from_beginning(fleet):
-    await hang_two_and_want_a_third(fleet)
-    await fleet.open("c")
-    await fleet.ran("c", WHOLE)
-
-
-async def test_an_operation_that_is_suspended_while_it_gives_way_begins_only_when_resumed(held):
-    await held.handle("c").signal("suspend")
-    await held.state("c", "suspended")
-    await held.trouble("a", "begin", "")
-    await held.waits("a")
-    await asyncio.sleep(1)
-    assert await held.steps("c") == []
-    await held.handle("c").signal("resume")
-    await held.waits("c")
-
-
-async def test_an_operation_that_is_aborted_while_it_gives_way_runs_no_step_and_frees_the_queue(held):
-    await held.handle("c").signal("abort")
-    await held.state("c", "failed")
-    await held.want("abcd", JOB)
-    await held.trouble("a", "begin", "")
-    await held.waits("d")
-    assert await held.steps("c") == []
+async def test_an_operation_that_is_aborted_while_it_gives_way_runs_no_step(held):
+    await held.handle("b").signal("abort")
+    await held.state("b", "failed")
+    assert await held.steps("b") == []
 
 
 async def test_a_test_can_skip_giving_way(held):
-    await held.harness.skip_timer(Procedure, "c", GIVE_WAY)
-    await held.waits("c")
-    assert await held.steps("c") == ["begin"]
+    await held.harness.skip_timer(Procedure, "b", GIVE_WAY)
+    await held.waits("b")
+    assert await held.steps("b") == ["begin"]
 
 
 @pytest.mark.slow
-async def test_an_operation_that_gives_way_moves_to_the_next_worker(held):
+async def test_an_operation_that_is_suspended_while_it_gives_way_begins_only_when_resumed(held):
+    await held.handle("b").signal("suspend")
+    await held.state("b", "suspended")
+    # The next worker would let it go on at once.
     await held.harness.stop()
-    assert await held.steps("c") == []
-    for item in "ab":
-        await held.trouble(item, "begin", "")
-    await held.open("c")
+    await held.open("b")
     await held.start()
-    await held.ran("c", WHOLE)
+    await asyncio.sleep(1)
+    assert await held.steps("b") == []
+    await held.handle("b").signal("resume")
+    await held.ran("b", WHOLE)

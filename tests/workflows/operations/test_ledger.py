@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
-from longwatch.core.operations import Entry, Ledger, Report, operation_id, split_operation_id
-from longwatch.workflows import ledger as rules
-from longwatch.workflows.call_sites import is_in_finally
+from longwatch.core.wire.operations import Ledger, LedgerEntry, Report, operation_id, split_operation_id
+from longwatch.workflows.key import ledger as rules
+from longwatch.workflows.operation.old_runs import is_in_finally
 
 ITEMS = st.sampled_from("abcdef")
 PASS = st.tuples(st.just("pass"), st.dictionaries(ITEMS, st.integers(0, 1)), st.booleans())
@@ -49,13 +49,20 @@ def test_the_limit_holds_and_no_place_stays_empty_whatever_happens(events, limit
             assert ledger.done.get(item) != digest
             assert item not in before or before[item].retry or before[item].digest != digest
             assert item not in before or before[item].state == "failed"
-            ledger.open[item] = Entry(digest, next(tokens), "running")
+            ledger.open[item] = LedgerEntry(digest, next(tokens), "running")
             ledger.done.pop(item, None)
         assert not decision.start or places() <= limit
         assert not rules.states(ledger, wanted).waiting or places() >= limit
         assert not set(decision.dismiss) & set(wanted)
         for item in decision.dismiss:
             ledger.open[item].dismissed = True
+
+
+def test_a_late_report_that_a_workflow_is_missing_is_undone_by_that_workflow():
+    ledger = Ledger()
+    for report in (Report("Op", "a", "terminated", missing=True), Report("Op", "a", "failed")):
+        rules.take_report(ledger, report)
+    assert (ledger.open["a"].missing, ledger.open["a"].terminated) == (False, False)
 
 
 def test_no_more_operations_are_open_than_a_key_can_carry():

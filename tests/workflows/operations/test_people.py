@@ -169,7 +169,10 @@ async def test_gone_does_not_wait_for_an_operation_that_is_terminated_during_its
     await fleet.key_handle().signal("reconcile")
     await asyncio.wait_for(fleet.key_handle().result(), 15)
     warnings = [e["note"] for e in await fleet.kube.list(EVENT, fleet.namespace) if e["type"] == "Warning"]
-    assert "Procedure b failed: Tidy failed: tidy is broken" in warnings
+    assert (
+        "Procedure b failed: aborted: its key no longer wants it; then Tidy failed: tidy is broken"
+        in warnings
+    )
 
 
 @pytest.mark.parametrize("how", ["cancel", "abort a retry"])

@@ -1,16 +1,22 @@
 """The promises that hold inside an operation."""
 
 import asyncio
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import pytest
 from prometheus_client import REGISTRY
 from temporalio import workflow
+from temporalio.api.workflowservice.v1 import DescribeWorkerDeploymentVersionRequest
+from temporalio.common import VersioningBehavior, WorkerDeploymentVersion
+from temporalio.service import RPCError
+from temporalio.worker import Worker, WorkerDeploymentConfig
 
-from longwatch import Controller, KeyWorkflow, Operation, Right, Watch
-from longwatch.activities import operation_steps
-from longwatch.kube import CONFIG_MAP
+from longwatch import Context, Controller, KeyWorkflow, LongwatchPlugin, Operation, Right, Watch
+from longwatch.activities import operation_step
+from longwatch.core import rbac
+from longwatch.kube import CONFIG_MAP, SECRET
 from longwatch.testing import eventually
 from tests.support import procedures
 from tests.support.procedures import CUT_SHORT, WAIT, WHOLE, Job, Procedure
@@ -76,15 +82,15 @@ async def test_a_step_that_is_not_declared_fails_at_once_and_the_clean_up_runs(f
 async def test_a_step_that_another_process_scheduled_waits_a_while_for_a_worker_that_has_it(
     fleet, monkeypatch
 ):
-    monkeypatch.setattr(operation_steps, "PROCESS_ID", "an outgoing worker")
+    monkeypatch.setattr(operation_step, "PROCESS_ID", "an outgoing worker")
     await start_without(fleet, procedures.begin)
     await fleet.open("ab")
     await fleet.want("a")
     await waiting_for(fleet, "a", "begin is not among the `steps` of the fleet controller on the worker")
-    monkeypatch.setattr(operation_steps, "_ATTEMPTS_AT_AN_UNKNOWN_STEP", 2)
+    monkeypatch.setattr(operation_step, "_ATTEMPTS_AT_AN_UNKNOWN_STEP", 2)
     assert (await fleet.state("a", "failed"))["error"].startswith("Begin did not run: begin is not among")
 
-    monkeypatch.setattr(operation_steps, "_ATTEMPTS_AT_AN_UNKNOWN_STEP", 1000)
+    monkeypatch.setattr(operation_step, "_ATTEMPTS_AT_AN_UNKNOWN_STEP", 1000)
     await fleet.want("ab")
     await waiting_for(fleet, "b", "begin is not among")
     await fleet.harness.stop()
@@ -135,7 +141,7 @@ async def test_a_sleep_is_a_timer_that_a_test_can_skip(fleet, harness):
 async def test_a_wait_looks_again_on_each_change_and_its_history_does_not_grow(
     api, stack, fleet, monkeypatch
 ):
-    monkeypatch.setattr("longwatch.activities.operation_steps.RECHECK_INTERVAL", 3600)
+    monkeypatch.setattr("longwatch.activities.operation_step.RECHECK_INTERVAL", 3600)
     await fleet.start(kubeconfig=api.kubeconfig_for(stack.kubeconfig))
     await fleet.want("a")
     await waiting_for(fleet, "a", "the gate of a")
@@ -156,8 +162,11 @@ async def test_a_wait_looks_again_on_each_change_and_its_history_does_not_grow(
 
 
 async def test_a_wait_for_what_cannot_be_watched_looks_again_on_a_timer(stack, fleet, monkeypatch):
-    monkeypatch.setattr("longwatch.activities.operation_steps.RECHECK_INTERVAL", 0.2)
-    rules = [{"apiGroups": [""], "resources": ["configmaps", "namespaces"], "verbs": ["get", "create"]}]
+    monkeypatch.setattr("longwatch.activities.operation_step.RECHECK_INTERVAL", 0.2)
+    rules = [
+        {"apiGroups": [""], "resources": ["configmaps", "namespaces"], "verbs": ["get", "create"]},
+        {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["*"]},
+    ]
     await fleet.start(watcher=False, kubeconfig=await asyncio.to_thread(stack.kubeconfig_for, rules))
     await fleet.want("a")
     await fleet.reconcile()
@@ -242,3 +251,94 @@ async def test_the_clean_up_of_an_abort_waits_for_the_steps_of_all_branches_to_s
     await fleet.trouble("a", "begin", "")
     await harness.operation(Branches, "a", "failed")
     assert await fleet.steps("a") == ["begin", "finish"]
+
+
+@dataclass
+class Lag:
+    seconds: int
+
+    def __bool__(self):
+        return self.seconds == 0
+
+
+async def lag(ctx: Context, job: Job) -> Lag:
+    ctx.waiting_for("the replica")
+    return Lag(0 if await procedures.gates_of(ctx) else 5)
+
+
+async def first_batch(ctx: Context, count: int) -> list[int]:
+    return ctx.batch("numbers", range(count), key=str, limit=3)
+
+
+async def has_a_password(ctx: Context, job: Job) -> bool:
+    ctx.waiting_for("the password")
+    return bool(await ctx.kube.get(SECRET, "password", ctx.namespace))
+
+
+async def start_with(fleet, monkeypatch, step, body, *rights, **options):
+    monkeypatch.setitem(procedures.BODIES, "own", body)
+    declared = procedures.controller
+    controller = replace(declared, steps=[*declared.steps, step], rights=[*declared.rights, *rights])
+    await fleet.harness.start(controller, namespaces=[fleet.namespace], **options)
+    await fleet.want("a", {"value": "own"})
+    return controller
+
+
+async def test_a_wait_tests_the_result_itself_and_not_its_json(fleet, monkeypatch):
+    await start_with(fleet, monkeypatch, lag, lambda self, job: self.until(lag, job, timeout=None))
+    await waiting_for(fleet, "a", "the replica")
+    await fleet.open("a")
+    await fleet.state("a")
+
+
+async def test_a_batch_that_would_drop_items_fails_its_step(fleet, monkeypatch):
+    async def body(self, job):
+        assert await self.read(first_batch, 3) == [0, 1, 2]
+        await self.read(first_batch, 4)
+
+    await start_with(fleet, monkeypatch, first_batch, body)
+    assert "batch numbers has 4 items, over its limit of 3" in (await fleet.state("a", "failed"))["error"]
+
+
+@pytest.mark.parametrize(("verbs", "is_watched"), [("get", False), ("get list watch", True)])
+async def test_a_wait_polls_a_secret_unless_the_author_granted_more(
+    api, stack, fleet, monkeypatch, verbs, is_watched
+):
+    monkeypatch.setattr(operation_step, "RECHECK_INTERVAL", 3600 if is_watched else 0.2)
+    controller = await start_with(
+        *(
+            fleet,
+            monkeypatch,
+            has_a_password,
+            lambda self, job: self.until(has_a_password, job, timeout=None),
+        ),
+        Right(SECRET, verbs),
+        kubeconfig=api.kubeconfig_for(stack.kubeconfig),
+    )
+    await waiting_for(fleet, "a", "the password")
+    await fleet.kube.create(SECRET, {"metadata": {"name": "password", "namespace": fleet.namespace}})
+    await fleet.state("a")
+    assert any(one.verb != "get" for one in api.seen(resource="secrets")) == is_watched
+    granted = [
+        rule for rule in rbac.rules(rbac.worker_rights([controller])) if rule["resources"] == ["secrets"]
+    ]
+    assert [rule["verbs"] for rule in granted] == [verbs.split()]
+
+
+async def test_a_versioned_worker_puts_the_queue_of_operations_in_its_deployment(stack, harness):
+    version = WorkerDeploymentVersion(harness.instance, "1")
+    deployment = WorkerDeploymentConfig(version, True, VersioningBehavior.AUTO_UPGRADE)
+    plugin = LongwatchPlugin([procedures.controller], watcher=False, kubeconfig=stack.kubeconfig)
+    request = DescribeWorkerDeploymentVersionRequest(
+        namespace="default", version=version.to_canonical_string()
+    )
+
+    async def has_the_queue():
+        with suppress(RPCError):
+            found = await harness.client.workflow_service.describe_worker_deployment_version(request)
+            return f"{harness.instance}~operations" in {queue.name for queue in found.version_task_queues}
+
+    async with Worker(
+        harness.client, task_queue=harness.instance, plugins=[plugin], deployment_config=deployment
+    ):
+        await eventually(has_the_queue)

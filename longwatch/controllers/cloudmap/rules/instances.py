@@ -1,7 +1,7 @@
 """What a Cloud Map service should hold: its settings, each instance's attributes, and the difference."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from longwatch.controllers.cloudmap.rules.objects import (
@@ -10,8 +10,9 @@ from longwatch.controllers.cloudmap.rules.objects import (
     Pod,
     Registration,
     VirtualNode,
+    default_mesh,
 )
-from longwatch.kube import Json
+from longwatch.kube import Json, Selector
 
 Attributes = dict[str, str]
 
@@ -19,6 +20,7 @@ IPV4, IPV6, PORT = "AWS_INSTANCE_IPV4", "AWS_INSTANCE_IPV6", "AWS_INSTANCE_PORT"
 INITIAL_HEALTH = "AWS_INIT_HEALTH_STATUS"
 POD_NAME, POD_NAMESPACE = "k8s.io/pod", "k8s.io/namespace"
 MESH_NAME, NODE_NAME = "appmesh.k8s.aws/mesh", "appmesh.k8s.aws/virtualNode"
+OWNER = "cloudmap.longwatch/owner"
 
 _TOPOLOGY = {"REGION": "region", "AVAILABILITY_ZONE": "zone"}
 _NEEDED_BY_RECORD = {"A": IPV4, "AAAA": IPV6, "SRV": PORT, "CNAME": "AWS_INSTANCE_CNAME"}
@@ -94,18 +96,54 @@ def is_attribute_value(text: str) -> bool:
     return bool(_VALUE.fullmatch(text))
 
 
-def owned(
-    instances: Mapping[str, Attributes], node: VirtualNode, registrations: Iterable[Registration]
+@dataclass(frozen=True)
+class Owner:
+    """A VirtualNode, with what it takes to tell its instances from those of others with its owner names."""
+
+    node: VirtualNode
+    cluster_uid: str
+    # The rest is for instances that have no mark. `pods` has the name and address of each selected pod.
+    selector: Selector | None = None
+    pods: Collection[tuple[str, str]] = ()
+    # The other owners have had their time to mark their instances, so those that are left are this one's.
+    takes_unclaimed: bool = False
+
+    @property
+    def mark(self) -> str:
+        """It holds no uid of the VirtualNode, so that one which is created again finds its instances."""
+        return f"{self.cluster_uid}/{self.node.metadata.namespace}/{self.node.metadata.name}"
+
+    def recognises(self, address: str, stored: Attributes) -> bool:
+        if OWNER in stored:
+            return stored[OWNER] == self.mark
+        if self.takes_unclaimed or (stored.get(POD_NAME), address) in self.pods:
+            return True
+        # An instance keeps its pod's labels after the pod is gone, but another cluster's pods have them too.
+        of_this_cluster = stored.get(MESH_NAME) == default_mesh(self.cluster_uid)
+        return of_this_cluster and self.selector is not None and self.selector.matches(stored)
+
+
+def possibly_owned(
+    instances: Mapping[str, Attributes], owner: Owner, registrations: Iterable[Registration]
 ) -> dict[str, Attributes]:
-    """The instances that carry these owner names, except any that belong to another Kubernetes namespace."""
-    owners = {registration.owner for registration in registrations}
-    namespace = node.metadata.namespace
+    """The instances with these owner names, except any of another Kubernetes namespace or another mark."""
+    names = {registration.owner for registration in registrations}
+    namespace, mark = owner.node.metadata.namespace, owner.mark
     return {
         address: stored
         for address, stored in instances.items()
-        if (stored.get(MESH_NAME), stored.get(NODE_NAME)) in owners
+        if (stored.get(MESH_NAME), stored.get(NODE_NAME)) in names
         and stored.get(POD_NAMESPACE, namespace) == namespace
+        and stored.get(OWNER, mark) == mark
     }
+
+
+def owned(
+    instances: Mapping[str, Attributes], owner: Owner, registrations: Iterable[Registration]
+) -> dict[str, Attributes]:
+    """The instances that the owner may change or remove."""
+    possible = possibly_owned(instances, owner, registrations)
+    return {address: stored for address, stored in possible.items() if owner.recognises(address, stored)}
 
 
 def topology(node_labels: Mapping[str, str]) -> Attributes:
@@ -120,13 +158,14 @@ def topology(node_labels: Mapping[str, str]) -> Attributes:
 
 
 def attributes(
-    node: VirtualNode, registration: Registration, pod: Pod, location: Attributes
+    owner: Owner, registration: Registration, pod: Pod, location: Attributes
 ) -> tuple[Attributes, list[str]]:
     """An instance's attributes, and the keys that Cloud Map would refuse or has no room for."""
+    node = owner.node
     addresses = [*(entry["ip"] for entry in pod.status.addresses), pod.status.address]
     fixed = {IPV6 if ":" in address else IPV4: address for address in addresses} | location
     fixed |= {POD_NAME: pod.metadata.name, POD_NAMESPACE: pod.metadata.namespace or ""}
-    fixed |= {MESH_NAME: registration.mesh, NODE_NAME: registration.node}
+    fixed |= {MESH_NAME: registration.mesh, NODE_NAME: registration.node, OWNER: owner.mark}
     if node.spec.listeners:
         fixed[PORT] = str(node.spec.listeners[0].port_mapping.port)
     kept, left_out = dict(fixed), []
@@ -168,7 +207,7 @@ class Difference:
 
 
 def difference(
-    node: VirtualNode,
+    owner: Owner,
     registrations: Sequence[Registration],
     service: Service,
     instances: Mapping[str, Attributes],
@@ -179,7 +218,7 @@ def difference(
 
     A pod whose node is not in `locations` keeps the region and zone that it has.
     """
-    result, ours = Difference(), owned(instances, node, registrations)
+    result, ours = Difference(), owned(instances, owner, registrations)
     needed = {_NEEDED_BY_RECORD[type] for type in service.record_types if type in _NEEDED_BY_RECORD}
     for address, pod in pods.items():
         stored = ours.get(address, {})
@@ -190,8 +229,8 @@ def difference(
             continue
         location = locations.get(pod.spec.node_name)
         if location is None:
-            location = _stored_location(node, pod, stored)
-        wanted, left_out = attributes(node, registrations[-1], pod, location)
+            location = _stored_location(owner.node, pod, stored)
+        wanted, left_out = attributes(owner, registrations[-1], pod, location)
         result.left_out.update(left_out)
         if wanted == comparable(stored):
             result.in_place[address] = pod

@@ -187,6 +187,8 @@ class Registration:
 class _Record:
     uid: str
     registrations: list[Registration]
+    # Every instance of the VirtualNode has its mark. 0.1.0 and 0.2.0 wrote neither this nor the marks.
+    marked: bool = False
 
 
 _RECORD = TypeAdapter(_Record)
@@ -201,6 +203,17 @@ def read_record(node: VirtualNode) -> list[Registration]:
     return record.registrations if record.uid == node.metadata.uid else []
 
 
+def may_have_unmarked(node: VirtualNode) -> bool:
+    """Whether it may still have instances from an earlier release or from the App Mesh controller."""
+    if RECORD not in node.metadata.annotations:
+        return node.held
+    try:
+        record = _RECORD.validate_json(node.metadata.annotations[RECORD])
+    except ValueError:
+        return True
+    return record.uid == node.metadata.uid and not record.marked
+
+
 @dataclass(frozen=True)
 class Claim:
     """The record and finalizers to write on one version of a VirtualNode."""
@@ -211,13 +224,13 @@ class Claim:
     finalizers: list[str]
 
 
-def claim(node: VirtualNode, registrations: Sequence[Registration]) -> Claim | None:
+def claim(node: VirtualNode, registrations: Sequence[Registration], *, marked: bool = False) -> Claim | None:
     """The write that records these registrations, or None if the VirtualNode needs none.
 
     It has the finalizer exactly while it has registrations. One patch writes both, so they cannot disagree.
     """
     metadata = node.metadata
-    record = json.dumps(asdict(_Record(metadata.uid, list(registrations)))) if registrations else None
+    record = json.dumps(asdict(_Record(metadata.uid, list(registrations), marked))) if registrations else None
     # The API server refuses a new finalizer on an object that is being deleted.
     patch = _FINALIZER.patch(
         node, present=bool(registrations) and (node.held or not metadata.deletion_timestamp)
@@ -228,12 +241,16 @@ def claim(node: VirtualNode, registrations: Sequence[Registration]) -> Claim | N
     return Claim(metadata.uid, metadata.resource_version, record, finalizers)
 
 
+def default_mesh(cluster_uid: str) -> str:
+    return f"longwatch-{cluster_uid}"
+
+
 def mesh_name(
     reference: MeshRef | None, mesh: Json | None, recorded: Sequence[Registration], cluster_uid: str
 ) -> str:
     """The mesh name for instances. With a `meshRef` it is the one that the App Mesh controller used."""
     if not reference:
-        return f"longwatch-{cluster_uid}"
+        return default_mesh(cluster_uid)
     if mesh and mesh["metadata"]["uid"] == reference.uid:
         return str(mesh.get("spec", {}).get("awsName") or reference.name)
     return recorded[-1].mesh if recorded else reference.name

@@ -15,6 +15,8 @@ from longwatch.kube import Json
 MOST_OPERATIONS, MOST_PROBES, MOST_REPORTS = 100, 250, 100
 # How many seconds Cloud Map's reads may take to show a finished operation, and a health update.
 LIST_LAG, HEALTH_LAG = 15.0, 60.0
+# How many seconds the owners of unmarked instances get to mark them, before the rest count as left behind.
+ADOPTION_WAIT = 600.0
 _LONGEST_WAIT = 300.0
 _LARGEST_DETAILS = 64 * 1024
 
@@ -43,7 +45,7 @@ class Health:
 
 @dataclass
 class Memory:
-    """What the workflow remembers. If it is lost, lookups are repeated and the gates' delays start again."""
+    """What the workflow remembers. If it is lost, lookups are repeated and the waits start again."""
 
     services: dict[str, Service] = field(default_factory=dict)
     operations: list[Operation] = field(default_factory=list)
@@ -55,6 +57,8 @@ class Memory:
     troubled_since: float | None = None
     # The ids of services that could not be read. Their operations are not polled, and are listed later.
     unread: list[str] = field(default_factory=list)
+    # When it began to wait for other owners to mark the instances that could be theirs.
+    unclaimed_since: float | None = None
 
     def pending(self, service: Service) -> list[Operation]:
         return [operation for operation in self.operations if operation.service_id == service.id]

@@ -1,1 +1,1 @@
-"""The rollout controller's steps: `picking` for the pass; `drain`, `gates` and `stages` for the operation."""
+"""The rollout controller's steps: `picking` is the pass's, and `phases` leads to the operation's."""

@@ -2,19 +2,22 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from longwatch import Context
 from longwatch.controllers.rollout.messages import Visit
-from longwatch.controllers.rollout.rules import runs
-from longwatch.controllers.rollout.rules.fleet import Cluster
-from longwatch.controllers.rollout.rules.forms import FORMS, Form, name_of, node_label
-from longwatch.controllers.rollout.rules.objects import Rollout, read_rollout
-from longwatch.controllers.rollout.rules.rival import DEPLOYMENT_LABEL, LEASE_NAME, find_rival
-from longwatch.controllers.rollout.rules.turns import NodeView
+from longwatch.controllers.rollout.rules.fleet.plan import Cluster
+from longwatch.controllers.rollout.rules.fleet.rival import DEPLOYMENT_LABEL, LEASE_NAME, find_rival
+from longwatch.controllers.rollout.rules.node import runs
+from longwatch.controllers.rollout.rules.node.admission import as_admitted
+from longwatch.controllers.rollout.rules.node.decision import NodeView
+from longwatch.controllers.rollout.rules.spec.kinds import FORMS, Form, name_of, node_label
+from longwatch.controllers.rollout.rules.spec.objects import Rollout, read_rollout, with_metadata
 from longwatch.controllers.rollout.settings import RolloutSettings
 from longwatch.kube import (
     DEPLOYMENT,
+    EVENT,
     JOB,
     LEASE,
     NODE,
@@ -24,8 +27,11 @@ from longwatch.kube import (
     KindMissing,
     Kube,
     by_name,
-    labels_of,
 )
+
+# By revision, the objects whose spec this worker has parsed. A spec changes only with its generation.
+_specs: dict[str, Rollout] = {}
+_MOST_SPECS = 100
 
 
 def namespace_of(ctx: Context) -> str:
@@ -80,32 +86,52 @@ async def read_runs(
     )
 
 
-async def read_current(ctx: Context, visit: Visit) -> Rollout | None:
+async def read_current(ctx: Context, visit: Visit, node: Json | None) -> Rollout | None:
     """The object, or None if the operation must stop: the object has changed, or NVIDIA's operator runs.
 
+    For a node with an admission only the metadata is read, which shows a pause, an edit or a deletion.
     A wait calls this only when it is about to write. Otherwise it would wake on every status update.
     """
-    form = FORMS[visit.form]
-    # A list is as current as a get. But since Kubernetes 1.31 the API server need not decode it from etcd.
-    by_its_name = ctx.kube.list(form.kind, fields={"metadata.name": visit.rollout})
-    found, rival = await asyncio.gather(by_its_name, read_rival(ctx.kube))
-    rollout = read_rollout(form, found[0]) if found and not rival else None
-    if not rollout or rollout.problem or (rollout.uid, rollout.generation) != (visit.uid, visit.generation):
+    if node is None:
         return None
-    return rollout
+    form, known = FORMS[visit.form], _specs.get(visit.revision)
+    is_short = bool(known and as_admitted(known, node))
+    # A list is as current as a get. But since Kubernetes 1.31 the API server need not decode it from etcd.
+    by_its_name = ctx.kube.list(form.kind, fields={"metadata.name": visit.rollout}, metadata_only=is_short)
+    found, rival = await asyncio.gather(by_its_name, read_rival(ctx.kube))
+    if rival or not found:
+        return None
+    rollout = (
+        with_metadata(known, found[0]["metadata"]) if known and is_short else read_rollout(form, found[0])
+    )
+    if rollout.problem or rollout.revision != visit.revision:
+        return None
+    _specs[visit.revision] = replace(rollout, obj=rollout.obj | {"status": None})
+    if len(_specs) > _MOST_SPECS:
+        del _specs[next(iter(_specs))]
+    return as_admitted(rollout, node) or rollout
 
 
-async def read_node(ctx: Context, visit: Visit, *, all_pods: bool = True) -> NodeView | None:
-    """The node and what runs on it, or None if it is gone."""
+async def read_node(
+    ctx: Context, visit: Visit, *, all_pods: bool = True, cached: bool = False
+) -> NodeView | None:
+    """The node and what runs on it, or None if it is gone. Nothing may be written from a `cached` view."""
     form, namespace = FORMS[visit.form], namespace_of(ctx)
+
+    async def read_the_node() -> Json | None:
+        if not cached:
+            return await ctx.kube.get(NODE, visit.node)
+        return next(iter(await ctx.kube.list(NODE, fields={"metadata.name": visit.node}, cached=True)), None)
 
     async def read_jobs() -> list[Json]:
         labels = {form.key("node"): node_label(visit.node)}
-        return await ctx.kube.list(JOB, namespace, labels=labels) if form.uses_jobs else []
+        return await ctx.kube.list(JOB, namespace, labels=labels, cached=cached) if form.uses_jobs else []
 
     node, pods, jobs = await asyncio.gather(
-        ctx.kube.get(NODE, visit.node),
-        ctx.kube.list(POD, None if all_pods else namespace, fields={"spec.nodeName": visit.node}),
+        read_the_node(),
+        ctx.kube.list(
+            POD, None if all_pods else namespace, fields={"spec.nodeName": visit.node}, cached=cached
+        ),
         read_jobs(),
     )
     if node is None:
@@ -113,20 +139,29 @@ async def read_node(ctx: Context, visit: Visit, *, all_pods: bool = True) -> Nod
     now, stage_pods = datetime.now(UTC), [pod for pod in pods if runs.is_stage_pod(pod, namespace)]
     objects = jobs if form.uses_jobs else stage_pods
     found = [runs.observe(form, run, stage_pods, now) for run in identified(form, objects)]
+    found = [await _with_cause(ctx, form, run, stage_pods) if run.not_started else run for run in found]
     others = {run.name for run in found if run.rollout != visit.rollout and run.is_at_work}
-    # The pods of the other form's stages count too.
-    others |= {
-        name_of(pod) for pod in stage_pods if form.key("name") not in labels_of(pod) and runs.is_working(pod)
-    }
+    # So do the pods of the other form's stages, and those whose Job has gone with its object.
+    known = {name_of(pod) for run in found for pod in runs.attempts_of(form, run, stage_pods)}
+    others |= {name_of(pod) for pod in stage_pods if name_of(pod) not in known and runs.is_working(pod)}
     return NodeView(node, pods, [run for run in found if run.rollout == visit.rollout], sorted(others), now)
+
+
+async def _with_cause(ctx: Context, form: Form, run: runs.Run, pods: list[Json]) -> runs.Run:
+    """Why a pod is not made, or gets no sandbox or volume, is only in an Event."""
+    about = [run.obj, *runs.attempts_of(form, run, pods)][-1]
+    fields = {"regarding.uid": about["metadata"]["uid"], "type": "Warning"}
+    events = await ctx.kube.list(EVENT, namespace_of(ctx), fields=fields)
+    first = min(events, key=lambda event: event["metadata"]["creationTimestamp"], default=None)
+    return replace(run, not_started=f"{run.not_started}: {' '.join(first['note'].split())}") if first else run
 
 
 def identified(form: Form, objects: list[Json]) -> list[runs.Run]:
     return [run for obj in objects if (run := runs.identify(form, obj))]
 
 
-async def list_if_served(kube: Kube, kind: Kind) -> list[Json] | None:
+async def list_if_served(kube: Kube, kind: Kind, *, metadata_only: bool = False) -> list[Json] | None:
     try:
-        return await kube.list(kind)
+        return await kube.list(kind, metadata_only=metadata_only)
     except KindMissing:
         return None

@@ -1,99 +1,126 @@
 """The operation's steps that run a node's stages."""
 
 import asyncio
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from longwatch import Context
+from longwatch.controllers.rollout.activities.gates import closed_gate
 from longwatch.controllers.rollout.activities.reads import namespace_of, read_current, read_node
-from longwatch.controllers.rollout.activities.writes import delete_run, write_config_map, write_node
+from longwatch.controllers.rollout.activities.surroundings import with_placement, with_volumes
+from longwatch.controllers.rollout.activities.writes import (
+    delete_run,
+    edit_node,
+    write_config_map,
+    write_node,
+)
 from longwatch.controllers.rollout.messages import Drain, Next, Visit, Work
-from longwatch.controllers.rollout.rules import entries, manifests, soak
-from longwatch.controllers.rollout.rules.edits import NodeEdit
-from longwatch.controllers.rollout.rules.manifests import Launch
-from longwatch.controllers.rollout.rules.objects import Rollout
-from longwatch.controllers.rollout.rules.runs import Run
-from longwatch.controllers.rollout.rules.stages import interrupt_follows, take_turn
-from longwatch.controllers.rollout.rules.turns import Turn, is_admitted
+from longwatch.controllers.rollout.rules.node import drain, holdups, manifests, package_state, soak
+from longwatch.controllers.rollout.rules.node.decision import NodeView, Turn, is_admitted
+from longwatch.controllers.rollout.rules.node.edits import NodeEdit
+from longwatch.controllers.rollout.rules.node.manifests import Launch
+from longwatch.controllers.rollout.rules.node.runs import Run
+from longwatch.controllers.rollout.rules.node.stages import take_turn
+from longwatch.controllers.rollout.rules.spec.objects import Rollout
 from longwatch.controllers.rollout.settings import RolloutSettings
-from longwatch.kube import CONFIG_MAP, JOB, NODE, Json
+from longwatch.kube import CONFIG_MAP, JOB, NODE, Forbidden, Invalid, Json, NotFound, annotations_of
 
 # A turn is one round of reading the node, deciding and writing. A step takes turns until there is nothing
 # to write, so this limit stops it if another controller keeps undoing the writes.
-_MOST_TURNS = 8
+_MOST_TURNS = 12
 
 
-async def run_stages(ctx: Context, work: Work) -> Next:
-    """Record the results of the stages that have ended, and start those that are due, except an interrupt."""
-    return await _take_turns(ctx, work, may_interrupt=False)
-
-
-async def interrupt(ctx: Context, work: Work) -> Next:
-    """Like `run_stages`, but also start the packages' shared reboot or restart if the node is drained."""
-    return await _take_turns(ctx, work, may_interrupt=True)
+class KeepsChanging(Exception):
+    pass
 
 
 async def stage_ended(ctx: Context, visit: Visit, due: Next) -> bool:
     """True once a stage has ended or failed, or someone has changed the node's state."""
-    view = await read_node(ctx, visit, all_pods=False)
+    view = await read_node(ctx, visit, all_pods=False, cached=True)
     ctx.waiting_for(due.waiting_for)
-    return view is None or view.fingerprint(visit.keys) != due.seen
+    return view is None or not view.is_still(due.seen, visit.keys)
 
 
 async def complete(ctx: Context, visit: Visit) -> None:
-    """Mark the node complete, which frees its place in the batch."""
-    rollout, node = await asyncio.gather(read_current(ctx, visit), ctx.kube.get(NODE, visit.node))
+    """Uncordon the node and mark it complete, which frees its place in the batch."""
+    node = await ctx.kube.get(NODE, visit.node)
+    rollout = await read_current(ctx, visit, node)
     if not rollout or not node or not is_admitted(rollout, node):
         return
-    state = entries.read_state(node, rollout.keys)
+    state = package_state.read_state(node, rollout.keys)
     now = datetime.now(UTC)
-    if state is None or entries.unfinished(rollout, state) or not soak.is_over(rollout, node, now):
+    if state is None or package_state.unfinished(rollout, state) or not soak.is_over(rollout, node, now):
         return
     edit = NodeEdit(node, now)
+    edit.uncordon(rollout.keys)
     edit.annotate(rollout.keys.soak, None)
     edit.set_status(rollout.keys, "complete")
     edit.set_conditions(rollout.keys, state, is_done=True)
     edit.summarize(rollout.form)
     # The node comes last, because the pass stops wanting this operation as soon as it sees that write.
     await _write_node_files(ctx, rollout, edit)
-    await ctx.kube.post_event(node, "State", f"{rollout.form.name} [{rollout.name}] complete.")
     await write_node(ctx, edit)
 
 
-async def _take_turns(ctx: Context, work: Work, *, may_interrupt: bool) -> Next:
-    visit, settings = work.visit, ctx.settings(RolloutSettings)
-    rollout, view = await asyncio.gather(read_current(ctx, visit), read_node(ctx, visit))
-    if rollout is None:
-        return Next("stop")
-    order = work.order
+async def run_stages(ctx: Context, work: Work) -> Next:
+    """Record the results of the stages that have ended, and cordon the node or start those that are due."""
+    visit, order = work.visit, work.order
+    view = await read_node(ctx, visit)
+    rollout = await read_current(ctx, visit, view.node if view else None)
     for _ in range(_MOST_TURNS):
-        if view is None:
+        if rollout is None or view is None:
             return Next("stop")
         if order is None and is_admitted(rollout, view.node):
             order = rollout.node_order(visit.node)
-        turn = take_turn(rollout, settings, view, may_interrupt=may_interrupt)
+        turn = await _decide(ctx, visit, rollout, view)
         if not turn.has_writes:
-            seen, soaks = view.fingerprint(rollout.keys), rollout.options.soak is not None
-            follows = turn.action == "wait" and interrupt_follows(rollout, settings, view)
-            return Next(turn.action, order, seen, turn.waiting_for, _drain(rollout, turn), soaks, follows)
+            return _next(rollout, view, turn, order)
         files = await asyncio.gather(*(_package_files(ctx, launch) for launch in turn.start))
         if None in files:
             # The end of this operation wakes the pass, which makes the ConfigMap again.
             return Next("stop")
         await _carry_out(ctx, rollout, turn, order or 0, [each or [] for each in files])
+        if turn.start and (due := await _wait_for_what_started(ctx, visit, rollout, order)):
+            return due
         view = await read_node(ctx, visit)
-    raise RuntimeError(f"the stages of {visit.item} keep changing; is another controller editing them?")
+    raise KeepsChanging(f"the stages of {visit.item} keep changing; is another controller editing them?")
 
 
-def _drain(rollout: Rollout, turn: Turn) -> Drain | None:
-    if turn.action != "drain":
+async def _wait_for_what_started(
+    ctx: Context, visit: Visit, rollout: Rollout, order: int | None
+) -> Next | None:
+    """A cached view will do if it leaves only a wait, since that ends at any difference from the view."""
+    if not (view := await read_node(ctx, visit, all_pods=False, cached=True)):
         return None
-    left = None if turn.drain_time_left is None else turn.drain_time_left.total_seconds()
-    return Drain(rollout.spec.pod_non_interrupt_labels, rollout.spec.drain_config, left)
+    turn = take_turn(rollout, ctx.settings(RolloutSettings), view)
+    return _next(rollout, view, turn, order) if turn.action == "wait" and not turn.has_writes else None
+
+
+async def _decide(ctx: Context, visit: Visit, rollout: Rollout, view: NodeView) -> Turn:
+    """Gates, other nodes and volumes are read only when they can matter."""
+    settings, state = ctx.settings(RolloutSettings), package_state.read_state(view.node, rollout.keys)
+    if is_admitted(rollout, view.node) and package_state.will_drain(rollout, state or {}):
+        closed = await closed_gate(ctx, visit, view.node, rollout.options)
+        view = await with_placement(ctx, replace(view, closed_gate=closed.waits_for if closed else ""))
+    turn = take_turn(rollout, settings, view)
+    if any(launch.is_reboot for launch in turn.start) and (view := await with_volumes(ctx, view)).volumes:
+        return take_turn(rollout, settings, view)
+    return turn
+
+
+def _next(rollout: Rollout, view: NodeView, turn: Turn, order: int | None) -> Next:
+    seen, spec = view.fingerprint(rollout.keys, with_old_runs=turn.waits_for_a_name), rollout.spec
+    left = None if turn.time_left is None else turn.time_left.total_seconds()
+    due = Next(turn.action, order, seen, turn.waiting_for, soaks=rollout.options.soak is not None)
+    if turn.action != "drain":
+        return replace(due, seconds_left=left, title=turn.title)
+    is_held = bool(drain.protected_pods(view.pods, spec.pod_non_interrupt_labels))
+    return replace(due, drain=Drain(spec.pod_non_interrupt_labels, spec.drain_config, left, is_held))
 
 
 async def _carry_out(ctx: Context, rollout: Rollout, turn: Turn, order: int, files: list[list[str]]) -> None:
     """The node is written first: a result is never lost with its run, and no run exists without its entry."""
-    form, kube = rollout.form, ctx.kube
+    form = rollout.form
     node = await write_node(ctx, turn.edit)
     for run in turn.record:
         await _retire(ctx, rollout, run)
@@ -101,11 +128,29 @@ async def _carry_out(ctx: Context, rollout: Rollout, turn: Turn, order: int, fil
         await delete_run(ctx, form, run)
     for run in (*turn.suspend, *turn.resume):
         await _patch_job(ctx, run, {"spec": {"suspend": not run.suspended}})
-    if any(not launch.interrupt for launch in turn.start):
+    # The files also tell the pass that the node was in a reboot, should the node vanish.
+    is_new_reboot = (
+        rollout.keys.reboot in turn.edit.annotations.keys() - annotations_of(turn.edit.node).keys()
+    )
+    if is_new_reboot or any(launch.is_reboot or not launch.interrupt for launch in turn.start):
         await _write_node_files(ctx, rollout, turn.edit)
     for launch, names in zip(turn.start, files, strict=True):
-        await kube.create(form.runs_as, manifests.run_manifest(launch, order, names))
+        await _create_run(ctx, launch, manifests.run_manifest(launch, order, names))
     await _announce(ctx, rollout, turn, node)
+
+
+async def _create_run(ctx: Context, launch: Launch, manifest: Json) -> None:
+    keys = launch.rollout.keys
+    try:
+        await ctx.kube.create(keys.form.runs_as, manifest)
+    except (Forbidden, Invalid, NotFound) as error:
+        refusal = {holdups.NOT_CREATED: f"{launch.stage} of {launch.package.name} was refused: {error}"}
+        await edit_node(
+            ctx,
+            launch.node,
+            lambda edit: edit.set_holdups(keys, holdups.read_holdups(edit.annotations, keys) | refusal),
+        )
+        raise
 
 
 async def _retire(ctx: Context, rollout: Rollout, run: Run) -> None:
@@ -149,12 +194,11 @@ async def _write_node_files(ctx: Context, rollout: Rollout, edit: NodeEdit) -> N
 
 
 async def _announce(ctx: Context, rollout: Rollout, turn: Turn, node: Json) -> None:
-    """The Events that NVIDIA's operator posts, in its words."""
+    """Some of the Events that NVIDIA's operator posts, in its words. The stages' pods have their own."""
     post, name, source = ctx.kube.post_event, turn.edit.name, f"[skyhook:{rollout.name}]"
     events = []
-    for entry in turn.results:
-        # The original leaves the stage out. Equal Events would form a series, which takes three writes each.
-        result = f"Package [{entry['name']}:{entry['version']}] state {entry['state']}"
+    for entry in turn.failures:
+        result = f"Package [{entry['name']}:{entry['version']}] state erroring"
         events.append(post(node, "Apply", f"{result} on {source} stage [{entry['stage']}]"))
     for launch in turn.start:
         package, stage = f"package [{launch.package.title}]", f"stage [{launch.stage}]"
@@ -162,9 +206,8 @@ async def _announce(ctx: Context, rollout: Rollout, turn: Turn, node: Json) -> N
             events.append(
                 post(rollout.obj, "Interrupt", f"Interrupting node [{name}] {package} from {source}")
             )
-        else:
+        elif launch.stage not in ("config", "post-interrupt"):
             events.append(post(node, "Apply", f"Applying {package} from {source} {stage}"))
-            events.append(post(rollout.obj, "Apply", f"Applying {package} to node [{name}] {stage}"))
     if turn.drain_timed_out:
         note = f"The drain of node [{name}] for {source} timed out. The node stays cordoned."
         events += [post(about, "DrainTimeout", note, warning=True) for about in (node, rollout.obj)]

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from longwatch import Context
 from longwatch.controllers.rollout.activities.reads import namespace_of, read_runs
 from longwatch.controllers.rollout.activities.writes import delete_run, edit_node, write_config_map
-from longwatch.controllers.rollout.rules import config, entries, manifests
-from longwatch.controllers.rollout.rules.edits import NodeEdit
-from longwatch.controllers.rollout.rules.entries import State
-from longwatch.controllers.rollout.rules.fleet import Plan, uninstallable
-from longwatch.controllers.rollout.rules.forms import name_of
-from longwatch.controllers.rollout.rules.objects import Rollout
-from longwatch.controllers.rollout.rules.options import UNINSTALLABLE
-from longwatch.controllers.rollout.rules.spec import Package
-from longwatch.controllers.rollout.rules.status import departed_nodes, rebooted_nodes
+from longwatch.controllers.rollout.rules.fleet import config
+from longwatch.controllers.rollout.rules.fleet.plan import Plan, uninstallable
+from longwatch.controllers.rollout.rules.node import manifests, package_state
+from longwatch.controllers.rollout.rules.node.edits import NodeEdit
+from longwatch.controllers.rollout.rules.node.package_state import State
+from longwatch.controllers.rollout.rules.spec.kinds import VANISHED, name_of
+from longwatch.controllers.rollout.rules.spec.objects import Rollout
+from longwatch.controllers.rollout.rules.spec.options import UNINSTALLABLE
+from longwatch.controllers.rollout.rules.spec.packages import Package
+from longwatch.controllers.rollout.rules.status.stored import departed_nodes, rebooted_nodes
 from longwatch.controllers.rollout.settings import RolloutSettings
 from longwatch.kube import CONFIG_MAP, Json, KubeError, annotations_of, by_name
 
@@ -33,12 +34,14 @@ class Upkeep:
     config_waits: list[str] = field(default_factory=list)
 
 
-async def keep_up(ctx: Context, plan: Plan, *, is_busy: bool) -> Upkeep:
+async def keep_up(ctx: Context, plan: Plan, names: set[str], *, is_busy: bool) -> Upkeep:
+    """`names` are those of all nodes."""
     upkeep = Upkeep()
     if plan.is_leaving:
         return upkeep
     upkeep.changed = await _write_metadata(ctx, plan.rollout)
     if not plan.is_invalid:
+        upkeep.changed |= await _note_vanished_nodes(ctx, plan.rollout, names)
         await _for_all(ctx, departed_nodes(plan), lambda node: _forget_node(ctx, plan.rollout, node))
         await _keep_config_maps(ctx, plan, upkeep, is_busy)
         if ctx.settings(RolloutSettings).rollout_reapply_on_reboot and not plan.rollout.deleting:
@@ -62,6 +65,21 @@ async def _write_metadata(ctx: Context, rollout: Rollout) -> bool:
     return bool(metadata)
 
 
+async def _note_vanished_nodes(ctx: Context, rollout: Rollout, names: set[str]) -> bool:
+    """A deleted node's annotations live on in its ConfigMap, which is written before each reboot."""
+
+    async def was_rebooting(node: str) -> bool:
+        files = await ctx.kube.get(CONFIG_MAP, manifests.node_files_name(rollout, node), namespace_of(ctx))
+        return f'"{rollout.keys.reboot}":' in ((files or {}).get("data") or {}).get("annotations.json", "")
+
+    new = [node for node in rollout.members.keys() - names if await was_rebooting(node)]
+    if (vanished := sorted({*rollout.vanished, *new} - names)) == sorted(rollout.vanished):
+        return False
+    patch = {"metadata": {"annotations": {VANISHED: ",".join(vanished) or None}}}
+    await ctx.kube.patch(rollout.form.kind, rollout.name, None, patch, uid=rollout.uid)
+    return True
+
+
 async def _forget_node(ctx: Context, rollout: Rollout, node: str) -> None:
     for run in await read_runs(ctx, rollout, node):
         if not run.terminating:
@@ -73,6 +91,17 @@ async def _reset_rebooted_nodes(ctx: Context, plan: Plan) -> bool:
     rollout, boot_ids = plan.rollout, rebooted_nodes(plan)
 
     def forget(edit: NodeEdit) -> None:
+        # The agent will skip a reboot that 0.2.0 or NVIDIA's operator had it make, and those left no note.
+        state, settings = (
+            package_state.read_state(edit.node, rollout.keys) or {},
+            ctx.settings(RolloutSettings),
+        )
+        for package in rollout.packages.values() if rollout.keys.rebooted not in edit.annotations else ():
+            if state.get(package.key, {}).get("stage") == "post-interrupt":
+                launch = manifests.Launch(
+                    rollout, settings, edit.name, package, "interrupt", rollout.generation
+                )
+                edit.note_reboot(rollout.keys, launch.agent_id)
         edit.annotate(rollout.keys.state, None)
         edit.forget_status(rollout.keys)
 
@@ -130,7 +159,7 @@ async def _reconfigure(
     if live is None or config.CHANGED_KEYS not in annotations_of(live):
         await _edit_states(ctx, plan, lambda state: config.keeping_own_interrupt(rollout, package, state))
         wanted = manifests.package_files(rollout, ctx.settings(RolloutSettings), package, package.config_map)
-        wanted["metadata"]["annotations"][config.CHANGED_KEYS] = entries.compact(keys)
+        wanted["metadata"]["annotations"][config.CHANGED_KEYS] = package_state.compact(keys)
         live = await write_config_map(ctx, wanted, live)
     await _patch_status(ctx, rollout, {"configUpdates": {package.name: keys}})
     labels = {rollout.form.key("package"): f"{package.name}-{package.version}"}
@@ -155,9 +184,11 @@ async def _edit_states(ctx: Context, plan: Plan, change: Callable[[State], State
     keys = plan.rollout.keys
 
     def edit_state(edit: NodeEdit) -> None:
-        if (state := entries.read_state(edit.node, keys)) and (new := change(state)) != state:
-            edit.annotate(keys.state, entries.write_state(new))
-            note = entries.interrupt_note(plan.rollout, new, edit.annotations.get(keys.interrupt))
+        # It has the keys of the last config change.
+        edit.annotate(keys.admission, None)
+        if (state := package_state.read_state(edit.node, keys)) and (new := change(state)) != state:
+            edit.annotate(keys.state, package_state.write_state(new))
+            note = package_state.interrupt_note(plan.rollout, new, edit.annotations.get(keys.interrupt))
             edit.annotate(keys.interrupt, note)
             edit.set_conditions(keys, new, is_done=False)
             if edit.name not in plan.rollout.members:

@@ -7,11 +7,11 @@ import structlog
 
 from longwatch import Context
 from longwatch.controllers.rollout.activities.reads import namespace_of
-from longwatch.controllers.rollout.rules.edits import NodeEdit, merge_patch
-from longwatch.controllers.rollout.rules.forms import Form, name_of
-from longwatch.controllers.rollout.rules.objects import Rollout
-from longwatch.controllers.rollout.rules.runs import Run
-from longwatch.controllers.rollout.rules.status import trimmed_managed_fields
+from longwatch.controllers.rollout.rules.node.edits import NodeEdit, merge_patch
+from longwatch.controllers.rollout.rules.node.runs import Run
+from longwatch.controllers.rollout.rules.spec.kinds import Form, name_of
+from longwatch.controllers.rollout.rules.spec.objects import Rollout
+from longwatch.controllers.rollout.rules.status.stored import trimmed_managed_fields
 from longwatch.kube import CONFIG_MAP, NODE, Conflict, Json, KubeError
 
 _ATTEMPTS = 5
@@ -44,10 +44,11 @@ async def edit_node(ctx: Context, name: str, change: Callable[[NodeEdit], None])
                 raise
 
 
-async def write_status(ctx: Context, rollout: Rollout, status: Json) -> None:
-    """Raises Conflict if the object has changed, since someone may have reset its status."""
+async def write_status(ctx: Context, rollout: Rollout, status: Json) -> Json:
+    """Returns the new metadata. Raises Conflict after any change, since that may be a reset of the status."""
+    metadata: Json = rollout.obj["metadata"]
     if patch := merge_patch(rollout.status, status):
-        version = rollout.obj["metadata"]["resourceVersion"]
+        version = metadata["resourceVersion"]
         stored = await ctx.kube.patch(
             rollout.form.kind,
             rollout.name,
@@ -56,18 +57,23 @@ async def write_status(ctx: Context, rollout: Rollout, status: Json) -> None:
             subresource="status",
             resource_version=version,
         )
-        await _trim_managed_fields(ctx, rollout, stored["metadata"])
+        metadata = await _trim_managed_fields(ctx, rollout, stored["metadata"])
+    return metadata
 
 
-async def _trim_managed_fields(ctx: Context, rollout: Rollout, metadata: Json) -> None:
+async def _trim_managed_fields(ctx: Context, rollout: Rollout, metadata: Json) -> Json:
     if (kept := trimmed_managed_fields(metadata.get("managedFields") or [])) is not None:
         patch, version = {"metadata": {"managedFields": kept}}, metadata["resourceVersion"]
         try:
-            await ctx.kube.patch(rollout.form.kind, rollout.name, None, patch, resource_version=version)
+            stored = await ctx.kube.patch(
+                rollout.form.kind, rollout.name, None, patch, resource_version=version
+            )
+            metadata = stored["metadata"]
         except KubeError as error:
             # It only saves time, so it must not stop a rollout. The next write of the status tries again.
             if not isinstance(error, Conflict):
                 log.warning("cannot trim managedFields", rollout=rollout.name, error=str(error))
+    return metadata
 
 
 async def write_config_map(ctx: Context, wanted: Json, live: Json | None) -> Json:

@@ -105,16 +105,17 @@ def hold(workload: Workload, surge: Surge, insist: bool = False) -> list[Change]
     return changes
 
 
-def release(workload: Workload, name: str) -> list[Change]:
+def release(workload: Workload, name: str, *, urgent: bool = False) -> list[Change]:
     """The writes that let go of the surge, and undo it unless another key holds it too.
 
-    If someone has set another count since, the marks are removed and that count stays.
+    If someone has set another count since, the marks are removed and that count stays. If it is `urgent`,
+    the replicas are not left for an autoscaler to lower in its own time.
     """
     surge, primary = workload.surge, workload.primary if workload.objects else None
     others = surge.holders - {holder(name)} if surge else frozenset()
     if others and not workload.held_by(name):
         return []
-    changes = [] if others else _undo_for_autoscaler(workload)
+    changes = [] if others else _undo_for_autoscaler(workload, urgent)
     # The primary comes last. While it is marked, the Deployment's labels are not read as a separate surge.
     for obj in () if changes else reversed(workload.objects):
         follows = obj is workload.deployment and obj is not primary
@@ -143,13 +144,14 @@ def _hand_back(obj: Json, earlier: list[Change]) -> list[Change]:
     return [replace(change_to(obj, {"metadata": metadata}), verb=HAND_BACK)]
 
 
-def _undo_for_autoscaler(workload: Workload) -> list[Change]:
-    """Under an autoscaler that will not lower the replicas, the writes that lower them as well."""
+def _undo_for_autoscaler(workload: Workload, urgent: bool) -> list[Change]:
+    """Under an autoscaler that will not lower the replicas in time, the writes that lower them as well."""
     deployment, surge = workload.deployment, workload.surge
     if not deployment or (primary := workload.primary) is deployment:
         return []
-    raised = _surge_on(deployment, 0)
-    if not raised or not (would_keep(primary, raised.count) or any(map(lacks_metrics, workload.keda_hpas))):
+    if not (raised := _surge_on(deployment, 0)):
+        return []
+    if not (urgent or would_keep(primary, raised.count) or any(map(lacks_metrics, workload.keda_hpas))):
         return []
     # The floor comes first, or the autoscaler would raise the replicas again. After a crash between the two,
     # the Deployment's labels are read as a surge of its own, which ends the same way.

@@ -6,37 +6,56 @@ any of them. A surge is safe while that cannot leave another workload without a 
 
 from longwatch.controllers.eviction import is_drained
 from longwatch.controllers.surge.rules.plan import Obstacle, describe
+from longwatch.controllers.surge.rules.scalers import floor
 from longwatch.controllers.surge.rules.sizing import needs
 from longwatch.controllers.surge.rules.world import World, pods_of, workload_of
-from longwatch.kube import Json, is_condition_true
+from longwatch.kube import Json
 
 _ADVICE = "give each workload a budget of its own"
 
 
-def at_risk(world: World, deployment: Json, count: int) -> dict[str, list[Json]]:
-    """The ready pods of each other workload that the budget would let go all at once, at this count."""
-    assert world.budget
-    total = count + world.other_pods(deployment)
-    allowed = total - needs(world.budget, total)
-    risks = {}
-    for name, pods in world.other_workloads(deployment).items():
-        ready = [pod for pod in pods if is_condition_true(pod, "Ready")]
-        # An unready pod uses up one of the allowed disruptions, so it counts here as an evicted one does.
-        if ready and len(pods) <= allowed and all(map(is_drained, ready)):
-            risks[name] = ready
-    return risks
-
-
 def endangered(world: World, deployment: Json, count: int) -> Obstacle | None:
-    """The obstacle, if a workload at risk has all its ready pods on nodes that are being drained."""
-    for name, ready in at_risk(world, deployment, count).items():
-        if all(map(world.is_displaced, ready)):
+    """The obstacle, if at this count the budget would let all the pods of another workload go at once.
+
+    Where those pods run does not matter, because a second drain can evict them faster than a surge is undone.
+    """
+    assert world.budget
+    others = world.other_pods(deployment)
+    # A rollout runs more pods than the count, and the budget counts them too.
+    total = max(count + others, len(world.live))
+    allowed = total - needs(world.budget, total)
+    for name, pods in world.other_workloads(deployment).items():
+        # Unready pods count like ready ones, since they can become ready before the next pass.
+        if len(pods) <= allowed and all(map(is_drained, pods)):
             return Obstacle(
                 "SharedBudget",
-                f"the budget also covers {name}, which a surge of {describe(deployment)} would let the "
+                f"the budget also covers {name}, which a surge of {describe(deployment)} would let a "
                 f"drain leave with no ready pod; {_ADVICE}",
             )
     return None
+
+
+def short_of_pods(world: World, deployment: Json, start: int) -> Obstacle | None:
+    """The obstacle, if a shared budget lacks pods, as it does while a StatefulSet replaces one.
+
+    Replicas that made up for them would allow more evictions than were judged safe, once they are back.
+    """
+    assert world.budget
+    if len(pods_of(deployment, world.pods)) == len(world.pods):
+        return None
+    if isinstance(least := world.budget["spec"].get("minAvailable"), int):
+        expected = least - start
+    else:
+        # For any other budget, Kubernetes adds up the replicas of the workloads.
+        expected = (world.budget.get("status") or {}).get("expectedPods", 0) - floor(deployment)
+    missing = expected - world.other_pods(deployment)
+    if missing <= 0:
+        return None
+    return Obstacle(
+        "SharedBudget",
+        f"the budget lacks {missing} of the pods that it expects, and a surge of {describe(deployment)} "
+        f"in their place could endanger another workload when they return; wait for them, or {_ADVICE}",
+    )
 
 
 def not_the_targets(world: World, deployment: Json) -> Obstacle | None:

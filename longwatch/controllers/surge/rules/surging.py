@@ -48,7 +48,7 @@ class Surging:
             return self._concluded(message, release(self.workload, name), self.cooldown, clocks)
         if surge and (danger := sharing.endangered(self.world, self.deployment, surge.count)):
             self._note(danger)
-            return self._concluded("", release(self.workload, name), self.cooldown)
+            return self._concluded("", release(self.workload, name, urgent=True), self.cooldown)
         grown = self._grown()
         if self.world.displaced:
             return self._during_drain(grown)
@@ -84,9 +84,7 @@ class Surging:
         since = min(self.clocks.quiet_since or self.now, self.now)
         patience_left = since + PATIENCE * self.cooldown - self.now
         left, message = self._left_since(since), "waiting out the cooldown"
-        if sharing.at_risk(self.world, self.deployment, surge.count):
-            left = 0  # The next drain could spend the spare replicas on another workload's last pod.
-        elif left <= 0 and self.world.ready() < surge.start:
+        if left <= 0 and self.world.ready() < surge.start:
             left, message = min(patience_left, self.cooldown), "waiting for pods to be ready"
         if left <= 0 and blockers.is_rolling_out(self.world, self.deployment):
             left, message = self.cooldown, "waiting for the rollout to finish"
@@ -136,7 +134,8 @@ class Surging:
         if not surge and self.recent.contested:
             message = f"something keeps resetting {describe(primary)}; the next surge waits for a cooldown"
             raise Obstacle("SurgeContested", message)
-        if not (shared := sharing.not_the_targets(world, self.deployment)):
+        shared = sharing.not_the_targets(world, self.deployment)
+        if not (shared := shared or sharing.short_of_pods(world, self.deployment, base.start)):
             count = wanted(
                 self.budget,
                 primary,

@@ -1,0 +1,1 @@
+"""Which nodes go next, across all objects."""

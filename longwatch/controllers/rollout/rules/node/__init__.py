@@ -1,0 +1,1 @@
+"""What happens next on one node: gates, the drain, stages and the soak."""

@@ -1,0 +1,1 @@
+"""What people are told: the stored status, `longwatch rollout status` and `preview`."""

@@ -1,0 +1,1 @@
+"""What must outlive Temporal's data, kept as Leases in the cluster."""

@@ -1,0 +1,1 @@
+"""An operation's workflow: its lifecycle and its steps."""

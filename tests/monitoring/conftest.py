@@ -1,1 +1,0 @@
-from tests.deploy.conftest import ports  # noqa: F401

@@ -1,0 +1,87 @@
+"""What a real 0.2.0 left open or failed gets its records at the upgrade, and so outlives Temporal's data."""
+
+import asyncio
+import subprocess
+
+import pytest
+
+from longwatch.client import gate
+from longwatch.client.suspensions import record_change
+from longwatch.records.store import Store
+from longwatch.testing import eventually
+from tests.support import temporal_data
+from tests.support.procedures import CUT_SHORT, WHOLE
+from tests.support.processes import ROOT
+
+# It needs the git history.
+pytestmark = [pytest.mark.install, pytest.mark.timeout(400)]
+RELEASE = "13b6c81"
+
+
+@pytest.fixture
+def old_source(tmp_path):
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
+    (folder := tmp_path / "0.2.0").mkdir()
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("then", ["carries on", "is lost"])
+async def test_the_operations_of_0_2_0_get_their_records(
+    stack, fleet, harness, processes, old_source, monkeypatch, then
+):
+    monkeypatch.setattr(gate, "TAKEOVER_AFTER", 1)
+    store = Store(fleet.kube, "default", harness.instance)
+    old = await processes.start("run", *fleet.flags, cwd=old_source)
+    # The items: waiting, aborted, failed after its once step, cleaning up after it, done, and suspended.
+    await fleet.trouble("f", "finish", "fatal")
+    await fleet.trouble("c", "finish", "error")
+    await fleet.open("fcd")
+    await fleet.want("wafcd")
+    await fleet.want("s", key="suspended")
+    await fleet.waits("was")
+    await fleet.handle("a").signal("abort")
+    await fleet.key_handle("suspended").signal("suspend")
+    await record_change(harness.client, harness.instance, "suspend", "another", "")
+    await fleet.key_sees(failed="af", done="d")
+    await fleet.state("c", "running", step="Finish")
+    await fleet.state("s", "suspended")
+    await old.terminate()
+    assert await fleet.leases() == {}
+
+    await fleet.start()
+
+    async def has_every_record():
+        record, _ = await store.read_instance()
+        assert (record.suspended_keys, list(record.suspensions)) == (
+            [f"fleet/{fleet.key('suspended')}"],
+            ["another"],
+        )
+        return await fleet.leases() == dict.fromkeys("wcs", "running") | dict.fromkeys("af", "failed") | {
+            "d": "done"
+        }
+
+    await eventually(has_every_record, 60)
+    if then == "is lost":
+        await harness.stop()
+        await temporal_data.wipe(stack)
+    for item in "fc":
+        await fleet.trouble(item, "finish", "")
+    await fleet.open("was")
+    if then == "is lost":
+        await fleet.start()
+    await fleet.key_sees(
+        **({"failed": "acf", "done": "wd"} if then == "is lost" else {"failed": "af", "done": "wcd"}),
+        timeout=90,
+    )
+    await fleet.want("wafcd", cancel_unwanted=True)
+    await fleet.stays_quiet()
+    assert [(await fleet.steps(item)).count("act") for item in "wafcds"] == [1, 0, 1, 1, 1, 0]
+
+    refused, retried = await asyncio.gather(*(processes.run("retry", "Procedure", item) for item in "fa"))
+    assert ("its once step Act has begun" in refused.stderr, retried.returncode) == (True, 0)
+    assert (await processes.run("retry", "Procedure", "f", "--once", "skip")).returncode == 0
+    await fleet.ran("f", WHOLE + CUT_SHORT)
+    await fleet.ran("a", CUT_SHORT + WHOLE)
+    await fleet.key_handle("suspended").signal("resume")
+    await fleet.key_sees("suspended", done="s")
