@@ -1,0 +1,6 @@
+apiVersion: example.com/v1
+kind: PgBackup
+metadata:
+  name: now
+spec:
+  cluster: db
