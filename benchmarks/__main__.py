@@ -30,7 +30,7 @@ from benchmarks import (
 )
 from benchmarks.bench import Bench, Options, fresh_bench
 from benchmarks.results import NotDone, Result, render
-from longwatch.local.errors import StackError
+from longwatch.process.errors import Misconfigured
 
 # The scenarios of a group share a stack and what is seeded on it.
 GROUPS = [
@@ -40,7 +40,7 @@ GROUPS = [
     {"skyhook": nodes.settled_pass, "heartbeats": nodes.heartbeats, "sentinel": nodes.update_storm},
     {"profiles": profiles.creation, "status": profiles.status_change},
     {"costs": costs.per_pass, "failover": keys.failover},
-    {"sizing": keys.sizing, "restart": keys.restart, "sweep": keys.sweep},
+    {"sizing": keys.sizing, "commands": keys.commands, "restart": keys.restart, "sweep": keys.sweep},
     {"cpu": workers.cpu_per_pass},
     {"scale-out": workers.scale_out},
     {"budgets": budgets.one_cordon},
@@ -95,7 +95,7 @@ def main(
     options = Options(scale, rounds, whole_sweep, profile, py_spy)
     try:
         results, setting = uvloop.run(_run(chosen | {"limit"} if limit else chosen, options))
-    except StackError as error:
+    except Misconfigured as error:
         raise click.ClickException(str(error)) from None
     click.echo(render(results, setting))
     if json_file:

@@ -23,8 +23,8 @@ from benchmarks.observing import counts_by
 from benchmarks.processes import Process
 from benchmarks.results import Result, require
 from longwatch.kube import Kind
-from longwatch.local.processes import run
 from longwatch.local.stack import Stack
+from longwatch.process.children import run
 
 Made = TypeVar("Made")
 

@@ -32,14 +32,19 @@ async def one_node(bench: Bench) -> list[Figure]:
         return 1000 * median(seconds)
 
     return await _in_turns(
-        bench, count, one_by_one, f"Cordon until its 5 pods are marked, median of {count}", "ms", 1.4
+        bench,
+        count,
+        one_by_one,
+        f"Cordon until its 5 pods are marked, median of {count}",
+        "ms",
+        {"kopf": 1.4},
     )
 
 
 async def many_nodes(bench: Bench) -> list[Figure]:
     count = bench.scaled(200)
     work = f"{count} nodes cordoned at once, {count * _PODS_PER_NODE:,} pods"
-    return await _in_turns(bench, count, lambda cordon: cordon(range(count)), work, "s", 1.3)
+    return await _in_turns(bench, count, lambda cordon: cordon(range(count)), work, "s", {"bare": 1.1})
 
 
 async def _in_turns(
@@ -48,7 +53,7 @@ async def _in_turns(
     measure: Callable[[Cordon], Awaitable[float]],
     work: str,
     unit: str,
-    target: float,
+    targets: dict[str, float],
 ) -> list[Figure]:
     await bench.once(add_teams)
     samples: dict[str, list[float]] = {"Longwatch": [], "kopf": [], "bare": []}
@@ -56,8 +61,15 @@ async def _in_turns(
         for side in samples:
             samples[side].append(await _turn(bench, side, count, measure))
     return [
-        Figure(work, unit, samples["Longwatch"], target, "kopf", samples["kopf"]),
-        Figure("The same", unit, samples["Longwatch"], None, "a bare Temporal program", samples["bare"]),
+        Figure(work, unit, samples["Longwatch"], targets.get("kopf"), "kopf", samples["kopf"]),
+        Figure(
+            "The same",
+            unit,
+            samples["Longwatch"],
+            targets.get("bare"),
+            "a bare Temporal program",
+            samples["bare"],
+        ),
     ]
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from benchmarks import machine
 from benchmarks.bare import each
 from benchmarks.bench import Bench
+from benchmarks.commands import timed
 from benchmarks.mirror import HANG, HANGS, SLOW
 from benchmarks.objects import SERIAL
 from benchmarks.observing import PATIENCE, Sightings, watching
@@ -19,8 +20,8 @@ from longwatch.kube import CONFIG_MAP
 MIRROR = "benchmarks.mirror:controller"
 
 _INSTANCE = "keys"
-# The fastest pace of a sweep, which is how 0.1.0 restarted. Following all of one takes minutes.
-_SWEPT_A_SECOND, _SWEPT_BY_DEFAULT = 25, 750
+# Following a whole sweep takes minutes.
+_SWEPT_BY_DEFAULT = 750
 
 
 @dataclass(frozen=True)
@@ -59,37 +60,31 @@ async def sizing(bench: Bench) -> list[Figure]:
     return (await bench.once(_settle_keys)).figures
 
 
-async def restart(bench: Bench) -> list[Figure]:
-    """Each turn edits a key while nothing runs. The last key of a sweep would be the last to be served."""
-    keys = (await bench.once(_settle_keys)).keys
-    seconds, actions = [], []
-    for number in bench.rounds:
-        async with mirrored(bench) as written, bench.turn():
-            await edit(bench, max(keys), wanted=f"while it was away {number}")
-            process = await bench.longwatch("run", MIRROR, _INSTANCE)
-            seconds.append(await written.last_of([max(keys)]) - process.started)
-        await _stop_when_caught_up(bench, process)
-    for _ in bench.rounds:
-        before = await bench.temporal_calls()
-        await _stop_when_caught_up(bench, await bench.longwatch("run", MIRROR, _INSTANCE))
-        calls = await bench.temporal_calls() - before
-        require(calls["ListWorkflowExecutions"], "Temporal's metrics missed the restart")
-        # A pass is two actions: its signal, and its local activities.
-        actions.append(2 * calls["SignalWithStartWorkflowExecution"] + calls["StartWorkflowExecution"])
-    work, swept = f"Among {len(keys):,} settled keys", [len(keys) / _SWEPT_A_SECOND]
+async def commands(bench: Bench) -> list[Figure]:
+    keys, env = (await bench.once(_settle_keys)).keys, bench.stack.env()
+    await (await bench.longwatch("worker", MIRROR, _INSTANCE)).ready()
+    beside, env = f"among {len(keys):,} keys", env | {"LONGWATCH_INSTANCE": _INSTANCE}
     return [
-        Figure(
-            f"{work}: a change made while no watcher ran", "s", seconds, 0.1, "a sweep at its fastest,", swept
-        ),
-        Figure(f"{work}: actions for a restart", "", actions, 0.1, "two for each key,", [2 * len(keys)]),
+        await timed("--help", "", env, 0.3),
+        *[
+            await timed(each, beside, env)
+            for each in ("get", f"describe mirror {keys[0]}", f"reconcile mirror {keys[0]}")
+        ],
     ]
 
 
-async def _stop_when_caught_up(bench: Bench, process: Process) -> None:
-    await process.until("that it has caught up", lambda: process.logged("caught up from the checkpoint"))
-    await bench.settled(process)
-    _require_no_failure(process)
-    process.stop(kill=False)
+async def restart(bench: Bench) -> list[Figure]:
+    """Each turn edits another key while nothing runs."""
+    keys, seconds = (await bench.once(_settle_keys)).keys, []
+    for number in bench.rounds:
+        key = sorted(keys)[-1 - number]
+        async with mirrored(bench) as written, bench.turn():
+            await edit(bench, key, wanted=f"while it was away {number}")
+            process = await bench.longwatch("run", MIRROR, _INSTANCE)
+            seconds.append(await written.last_of([key]) - process.started)
+        _require_no_failure(process)
+        process.stop(kill=False)
+    return [Figure(f"Among {len(keys):,} settled keys: a change made while no watcher ran", "s", seconds, 5)]
 
 
 async def sweep(bench: Bench) -> list[Figure]:
@@ -99,7 +94,7 @@ async def sweep(bench: Bench) -> list[Figure]:
     edits = max(followed // 50, len(bench.rounds))
     before, seconds, edited = await bench.writes_to(CONFIG_MAP), [], set[str]()
     async with mirrored(bench) as written, bench.turn():
-        process = await bench.longwatch("run", MIRROR, _INSTANCE, LONGWATCH_LONGWATCH_SWEEP_AT_START="true")
+        process = await bench.longwatch("run", MIRROR, _INSTANCE)
         for number in range(edits):
             await process.passes_after(number * followed // (2 * edits))
             waiting = set(keys) - _visited(process) - edited

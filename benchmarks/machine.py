@@ -5,8 +5,8 @@ import platform
 import re
 from pathlib import Path
 
-from longwatch.local.binaries import find_binary
-from longwatch.local.processes import run
+from longwatch.process.binaries import find_binary
+from longwatch.process.children import run
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 
@@ -16,6 +16,11 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / _TICKS
 
 
+def bytes_read(pid: int) -> int:
+    """What the process has taken in through `read`, which uvloop calls and Temporal's client does not."""
+    return _field(f"/proc/{pid}/io", "rchar")
+
+
 def busy_seconds() -> float:
     """The CPU time of everything on the machine, and what a hypervisor took from it."""
     user, nice, system, _, _, irq, softirq, steal = map(int, Path("/proc/stat").read_text().split()[1:9])
@@ -23,12 +28,12 @@ def busy_seconds() -> float:
 
 
 def mebibytes(pid: int, *, peak: bool = False) -> float:
-    return _kibibytes(f"/proc/{pid}/status", "VmHWM" if peak else "VmRSS") / 1024
+    return _field(f"/proc/{pid}/status", "VmHWM" if peak else "VmRSS") / 1024
 
 
 def hardware() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    memory = _kibibytes("/proc/meminfo", "MemTotal") / 2**20
+    memory = _field("/proc/meminfo", "MemTotal") / 2**20
     cores = len(os.sched_getaffinity(0))
     return f"{cores} cores of {model[1] if model else platform.machine()}, {memory:.0f} GiB, Linux"
 
@@ -39,5 +44,5 @@ def server_version(program: str) -> str:
     return match[0] if (match := re.search(r"\d+\.\d+\.\d+", said)) else "unknown"
 
 
-def _kibibytes(file: str, name: str) -> int:
+def _field(file: str, name: str) -> int:
     return int(Path(file).read_text().partition(f"{name}:")[2].split()[0])

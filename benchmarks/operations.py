@@ -6,6 +6,7 @@ from statistics import median
 
 from benchmarks import machine
 from benchmarks.bench import Bench
+from benchmarks.commands import timed
 from benchmarks.cordon import add_teams, cordoning
 from benchmarks.histories import all_events, cost_of
 from benchmarks.observing import watching
@@ -73,6 +74,7 @@ async def many_waits(bench: Bench) -> list[Figure]:
     what = f"{items:,} items with {limit} waiting"
     return [
         Figure(f"A cordon beside {what}, median of {cordons}", "ms", [loaded], 2, "alone", [usual]),
+        await timed(f"operations --instance={instance}", f"with {what}", bench.stack.env()),
         Figure(f"Peak memory with {what}", "MiB", [machine.mebibytes(process.pid, peak=True)], 500),
         Figure(
             "The longest run of their key", "events", [max((r.history_length for r in runs), default=0)], 2000

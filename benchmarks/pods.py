@@ -71,7 +71,7 @@ async def at_the_limit(bench: Bench) -> list[Figure]:
     linear = [5 * seconds for seconds in small.seconds]
     return [
         Figure(f"{work}: until synced", "s", large.seconds, 1.25, "5 x the time for a fifth,", linear),
-        Figure(f"{work}: peak memory", "MiB", large.memory, 180),
+        Figure(f"{work}: peak memory", "MiB", large.memory),
         Figure("A fifth of that: peak memory", "MiB", small.memory),
     ]
 

@@ -15,7 +15,7 @@ from benchmarks import machine
 from benchmarks.bare import Json
 from benchmarks.observing import PATIENCE
 from benchmarks.results import NotDone
-from longwatch.local.processes import Child
+from longwatch.process.children import Child
 
 Found = TypeVar("Found")
 

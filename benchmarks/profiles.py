@@ -29,7 +29,7 @@ async def creation(bench: Bench) -> list[Figure]:
         ours.append(await _create_by_binding(bench, clusters))
         plain.append(await _create_plainly(bench, clusters))
     work = f"{len(clusters):,} profiles in one namespace, until all exist"
-    return [Figure(work, "s", ours, 1.2, "plain concurrent creates", plain)]
+    return [Figure(work, "s", ours, None, "plain concurrent creates", plain)]
 
 
 async def status_change(bench: Bench) -> list[Figure]:

@@ -2,13 +2,12 @@
 
 Run it with `python -m benchmarks.rollout`. Each measurement gets a fresh stack.
 
-In `scaling`, stages end as soon as they start. That fills the machine, so the figures are the cost of the
-controller, the servers and the simulated kubelet. In `paced`, stages take time, as real ones do.
+Stages end as soon as they start. That fills the machine, so the figures are the cost of the controller, the
+servers and the simulated kubelet.
 """
 
 import asyncio
 import json
-import random
 import sys
 import time
 from collections import defaultdict
@@ -16,7 +15,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from typing import Any, cast
 
 import aiohttp
 import click
@@ -25,20 +24,21 @@ import uvloop
 
 from benchmarks import machine
 from benchmarks.bare import Api, Json, each
+from benchmarks.commands import timed
 from benchmarks.observing import counts_by, watching
 from benchmarks.processes import Process
 from benchmarks.results import Figure, NotDone, Result, render, require
-from longwatch.local.errors import StackError
-from longwatch.local.kubelet import PodRule, node
-from longwatch.local.kubelet.nodes import RULES
-from longwatch.local.kubelet.rules import write_rules
+from benchmarks.slow_network import delayed_kubeconfig
+from longwatch.local.kubelet import node
 from longwatch.local.ports import HOST, Ports
 from longwatch.local.stack import Stack
+from longwatch.process.errors import Misconfigured
 
-_READS = ("get", "list", "watch")
+READS = ("get", "list", "watch")
+AGENT_IMAGE = "example.invalid/agent:1.0.0"
 _ETCD_LIMIT_KIB = 1536
 _PATIENCE = 7200
-_SCENARIOS = "scaling", "paced", "status"
+_SCENARIOS = "scaling", "latency", "status"
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,11 @@ class Form:
     def objects(self) -> str:
         return f"/apis/{self.group}/v1alpha1/{self.kind.lower()}s"
 
+    def manifest(self, packages: Json, budget: Json | None = None, pace: str = "batches") -> Json:
+        spec = {"packages": packages, "interruptionBudget": budget or {"percent": 10}}
+        metadata = {"name": "fleet", "annotations": {"rollout.longwatch/pace": pace}}
+        return {"apiVersion": f"{self.group}/v1alpha1", "kind": self.kind, "metadata": metadata, "spec": spec}
+
 
 FORMS = {
     "skyhook": Form("Skyhook", "/api/v1/namespaces/default/pods"),
@@ -62,27 +67,25 @@ FORMS = {
 
 
 @dataclass(frozen=True)
-class Measured:
-    seconds_per_node: float
-    writes_per_node: float
-    gaps: list[float]
-
-
-@dataclass(frozen=True)
 class Cluster:
     api: Api
     form: Form
     process: Process
     metrics_url: str
+    stack: Stack
 
-    async def roll_out(self, packages: Json, has_stages_left: Callable[[], bool] = lambda: False) -> Json:
-        """Create a rollout of all nodes at 10% a batch, and return it once it is complete.
+    async def roll_out(
+        self,
+        packages: Json,
+        has_stages_left: Callable[[], bool] = lambda: False,
+        budget: Json | None = None,
+        pace: str = "batches",
+    ) -> Json:
+        """Create a rollout of all nodes, by default at 10% a batch, and return it once it is complete.
 
         Each look at a large object loads the API server, so they begin only when no stage is left.
         """
-        spec = {"packages": packages, "interruptionBudget": {"percent": 10}}
-        kind = {"apiVersion": f"{self.form.group}/v1alpha1", "kind": self.form.kind}
-        await self.api.create(self.form.objects, kind | {"metadata": {"name": "fleet"}, "spec": spec})
+        await self.api.create(self.form.objects, self.form.manifest(packages, budget, pace))
         deadline = time.monotonic() + _PATIENCE
         # A table holds the status column without the status, which is large.
         table = {"Accept": "application/json;as=Table;g=meta.k8s.io;v=v1"}
@@ -99,24 +102,40 @@ class Cluster:
         """The process's write requests so far, failed ones included."""
         async with aiohttp.request("GET", self.metrics_url, raise_for_status=True) as answer:
             verbs = counts_by(await answer.text(), "longwatch_kube_requests_total", "verb")
-        return sum(count for verb, count in verbs.items() if verb not in _READS)
+        return sum(count for verb, count in verbs.items() if verb not in READS)
+
+    async def costs(self) -> dict[tuple[str, str], float]:
+        """By name and unit, counters that only grow."""
+        return {
+            ("Time", "s"): time.perf_counter(),
+            ("API writes", ""): await self.writes(),
+            ("Bytes read", "KiB"): machine.bytes_read(self.process.pid) / 1024,
+            ("The API server's CPU", "s"): machine.cpu_seconds(pid_of(self.stack, "kube-apiserver")),
+        }
+
+
+def pid_of(stack: Stack, server: str) -> int:
+    return int(cast(Any, stack._servers[server].process).pid)
+
+
+def longwatch_command(metrics_port: int) -> list[str]:
+    return [
+        *(sys.executable, "-m", "longwatch", "run", "--controllers=rollout", "--rollout-namespace=default"),
+        *(f"--rollout-agent-image={AGENT_IMAGE}", f"--metrics-bind-address={HOST}:{metrics_port}"),
+    ]
 
 
 @asynccontextmanager
-async def _cluster(form: Form, nodes: list[Json]) -> AsyncIterator[Cluster]:
+async def _cluster(form: Form, nodes: list[Json], delay: float = 0) -> AsyncIterator[Cluster]:
     with Stack() as stack, closing(Ports()) as ports:
         api = Api(stack.kubeconfig)
-        async with api.session:
+        async with api.session, delayed_kubeconfig(stack, delay) as delayed:
             await each(nodes, lambda manifest: api.create("/api/v1/nodes", manifest))
-            command = [
-                *(sys.executable, "-m", "longwatch", "run", "--controllers=rollout"),
-                *("--rollout-namespace=default", "--rollout-agent-image=example.invalid/agent:1.0.0"),
-                f"--metrics-bind-address={HOST}:{ports['metrics']}",
-            ]
+            command = longwatch_command(ports["metrics"]) + ([f"--kubeconfig={delayed}"] if delay else [])
             process = Process("Longwatch", command, stack.env(), stack.directory / "longwatch.log")
             try:
                 await process.ready()
-                yield Cluster(api, form, process, f"{ports.url('metrics')}/metrics")
+                yield Cluster(api, form, process, f"{ports.url('metrics')}/metrics", stack)
             finally:
                 process.stop()
 
@@ -153,85 +172,56 @@ def _tuning() -> Json:
     return {"tuning": _package("tuning") | {"interrupt": {"type": "noop"}}}
 
 
-async def _measure(form: Form, nodes: list[Json], count: int) -> Measured:
-    """Install the package, which `count` of the nodes lack."""
+async def _measure(form: Form, count: int) -> dict[tuple[str, str], float]:
+    nodes = _nodes(count)
     stages = ["apply", "config", "interrupt", "post-interrupt"]
-    # By node and stage, when its Pod or Job was first seen and when it had succeeded.
-    began: dict[str, dict[str, float]] = defaultdict(dict)
-    ended: dict[str, dict[str, float]] = defaultdict(dict)
+    # By node, the stages that have succeeded, in order.
+    ended: dict[str, dict[str, None]] = defaultdict(dict)
 
     def note(obj: Json) -> None:
         stage = json.loads(obj["metadata"]["annotations"][f"{form.group}/package"])["stage"]
         name = obj["spec"].get("template", obj)["spec"]["nodeName"]
-        began[name].setdefault(stage, time.perf_counter())
         true = {each["type"] for each in obj["status"].get("conditions", ()) if each["status"] == "True"}
         if true & {"Initialized", "Complete"}:
-            ended[name].setdefault(stage, time.perf_counter())
+            ended[name].setdefault(stage)
 
     async with (
         _cluster(form, nodes) as cluster,
         watching(cluster.api, form.stages, note),
     ):
-        started = time.perf_counter()
+        before = await cluster.costs()
         done = await cluster.roll_out(
             _tuning(),
             lambda: sum(map(len, ended.values())) < len(stages) * count,
         )
-        seconds, writes = time.perf_counter() - started, await cluster.writes()
-    click.echo(f"{count:,} nodes took {seconds:.0f} s and {writes:,} writes", err=True)
+        after = await cluster.costs()
     require(done["status"]["completeNodes"] == f"{len(nodes)}/{len(nodes)}", "some nodes were not counted")
     require([list(each) for each in ended.values()] == [stages] * count, "some stages did not run")
-    gaps = [
-        began[name][later] - ended[name][earlier] for name in began for earlier, later in pairwise(stages)
-    ]
-    return Measured(seconds / count, writes / count, gaps)
+    return {cost: (after[cost] - before[cost]) / count for cost in after}
 
 
 async def _scaling(form: Form, small: int, large: int, result: Result) -> None:
-    few, many = await _measure(form, _nodes(small), small), await _measure(form, _nodes(large), large)
-    against = f"{small:,} nodes"
+    few, many = await _measure(form, small), await _measure(form, large)
     result.figures = [
         Figure(
-            f"Time for each of {large:,} nodes",
-            "s",
-            [many.seconds_per_node],
-            1.3,
-            against,
-            [few.seconds_per_node],
-        ),
-        Figure(
-            f"API writes for each of {large:,} nodes",
-            "",
-            [many.writes_per_node],
-            1.3,
-            against,
-            [few.writes_per_node],
-        ),
-        Figure(f"From a stage's end to the next one's start, {small:,} nodes", "s", few.gaps, 1),
-        Figure(f"From a stage's end to the next one's start, {large:,} nodes", "s", many.gaps, 1),
+            f"{what} for each of {large:,} nodes", unit, [cost], 1.3, f"{small:,} nodes", [few[what, unit]]
+        )
+        for (what, unit), cost in many.items()
     ]
-    result.notes.append(_long_gaps(few.gaps + many.gaps))
 
 
-async def _paced(form: Form, count: int, batches: int, seconds: tuple[float, float], result: Result) -> None:
-    """Run the fleet's last batches. The object that each stage reads is largest at about 670 nodes done."""
-    chance, nodes, due = random.Random(1), _nodes(count), max(count * batches // 10, 1)
-    _mark_installed(form, nodes[due:], _tuning())
-    for manifest in nodes[:due]:
-        # A stage's pod has one or the other of these containers.
-        rules = [
-            PodRule(container=name, seconds=chance.uniform(*seconds)) for name in ("*-init", "interrupt")
-        ]
-        manifest["metadata"]["annotations"] = {RULES: write_rules(rules)}
-    gaps = (await _measure(form, nodes, due)).gaps
-    stages = "stages of {:g} to {:g} s".format(*seconds)
-    work = f"From a stage's end to the next one's start, {count:,} nodes, {stages}"
-    result.figures = [Figure(work, "s", gaps, 1)]
-    result.notes.append(_long_gaps(gaps))
-
-
-def _long_gaps(gaps: list[float]) -> str:
-    return f"{sum(gap > 1 for gap in gaps):,} of {len(gaps):,} gaps were longer than 1 s"
+async def _latency(form: Form, result: Result) -> None:
+    async with _cluster(form, _nodes(100), delay=0.2) as cluster, watching(cluster.api, form.stages) as seen:
+        await cluster.process.passes_after(0)
+        began = time.perf_counter()
+        await cluster.api.create(form.objects, form.manifest(_tuning(), {"count": 30}))
+        await cluster.process.until(
+            "30 first stages", lambda: sum("-apply-" in key for key in seen.times) >= 30
+        )
+    seconds = sorted(at for key, at in seen.times.items() if "-apply-" in key)[29] - began
+    result.figures = [
+        Figure("Until a batch of 30 has begun, with 200 ms added to each request", "s", [seconds], 10)
+    ]
 
 
 async def _status_size(form: Form, count: int, result: Result) -> None:
@@ -241,6 +231,10 @@ async def _status_size(form: Form, count: int, result: Result) -> None:
     _mark_installed(form, manifests, packages)
     async with _cluster(form, manifests) as cluster:
         done = await cluster.roll_out(packages)
+        file, env = cluster.stack.directory / "fleet.json", cluster.stack.env()
+        file.write_text(json.dumps(form.manifest(packages | _tuning())))
+        commands = "rollout status fleet", f"rollout preview --filename={file}"
+        result.figures = [await timed(command, f"at {count:,} nodes", env) for command in commands]
     status = done["status"]
     require(status["completeNodes"] == f"{count}/{count}", "some nodes were not counted")
     for field in ("nodeState", "nodeStatus", "nodeBootIds"):
@@ -249,7 +243,9 @@ async def _status_size(form: Form, count: int, result: Result) -> None:
             require(said, f"status.{field} has {kept:,} of {count:,} nodes, and no condition says so")
             result.notes.append(f"status.{field} has {kept:,} of {count:,} nodes: {said[0]}")
     size = len(orjson.dumps(done)) / 1024
-    result.figures = [Figure(f"The object at {count:,} nodes and 5 packages", "KiB", [size], _ETCD_LIMIT_KIB)]
+    result.figures += [
+        Figure(f"The object at {count:,} nodes and 5 packages", "KiB", [size], _ETCD_LIMIT_KIB)
+    ]
 
 
 async def _run(scenarios: Mapping[str, Callable[[Result], Awaitable[None]]]) -> list[Result]:
@@ -264,6 +260,19 @@ async def _run(scenarios: Mapping[str, Callable[[Result], Awaitable[None]]]) -> 
     return results
 
 
+def run_scenarios(
+    scenarios: Mapping[str, Callable[[Result], Awaitable[None]]], setting: Mapping[str, str]
+) -> None:
+    try:
+        results = uvloop.run(_run(scenarios))
+    except Misconfigured as error:
+        raise click.ClickException(str(error)) from None
+    # Only a recent etcd lets the API server answer consistent lists from its cache.
+    etcd = machine.server_version("etcd")
+    click.echo(render(results, {"Hardware": machine.hardware(), **setting, "etcd": etcd}))
+    sys.exit(not all(result.passed for result in results))
+
+
 @click.command(context_settings={"show_default": True})
 @click.option("--small", type=click.IntRange(1), default=100, help="Nodes in the fleet to compare with.")
 @click.option("--large", type=click.IntRange(1), default=1000, help="Nodes in the large fleet.")
@@ -271,34 +280,21 @@ async def _run(scenarios: Mapping[str, Callable[[Result], Awaitable[None]]]) -> 
 @click.option(
     "--only", type=click.Choice(_SCENARIOS), multiple=True, help="Run this scenario. May be repeated."
 )
-@click.option(
-    "--stage-seconds", type=(float, float), default=(30, 90), help="The range of a paced stage's length."
-)
-@click.option("--batches", type=click.IntRange(1, 10), default=1, help="How many paced batches to run.")
 @click.option("--form", type=click.Choice(list(FORMS)), default="skyhook", help="Which kind to roll out.")
 def main(
     small: int,
     large: int,
     status_nodes: int,
     only: Sequence[str],
-    stage_seconds: tuple[float, float],
-    batches: int,
     form: str,
 ) -> None:
     """Benchmark the rollout controller. Exits with 1 if a target is missed or a scenario fails."""
     scenarios = {
         "scaling": partial(_scaling, FORMS[form], small, large),
-        "paced": partial(_paced, FORMS[form], large, batches, stage_seconds),
+        "latency": partial(_latency, FORMS[form]),
         "status": partial(_status_size, FORMS[form], status_nodes),
     }
-    try:
-        results = uvloop.run(_run({name: scenarios[name] for name in only or scenarios}))
-    except StackError as error:
-        raise click.ClickException(str(error)) from None
-    # Only a recent etcd lets the API server answer consistent lists from its cache.
-    etcd = machine.server_version("etcd")
-    click.echo(render(results, {"Hardware": machine.hardware(), "Form": FORMS[form].kind, "etcd": etcd}))
-    sys.exit(not all(result.passed for result in results))
+    run_scenarios({name: scenarios[name] for name in only or scenarios}, {"Form": FORMS[form].kind})
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ class Wait(Operation[str]):
 class Waiter(KeyWorkflow):
     async def reconcile(self) -> Done:
         wanted, limit = await self.read(read_wants)
-        states = await self.operate(Wait, wanted, limit=limit)
+        states = await self.operate(Wait, wanted, limit=limit, progress=False)
         return Done(f"{len(states.running)} running, {len(states.done)} done")
 
 

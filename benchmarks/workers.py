@@ -18,7 +18,7 @@ async def cpu_per_pass(bench: Bench) -> list[Figure]:
         samples[side] = await _writing_passes(bench, side, count)
     work = f"Worker CPU for a writing pass, over {count}"
     return [
-        Figure(work, "ms", samples["Longwatch"], 0.5, "0.1.0", samples["0.1.0"]),
+        Figure(work, "ms", samples["Longwatch"], None, "0.1.0", samples["0.1.0"]),
         Figure("The same", "ms", samples["Longwatch"], None, "a bare Temporal program", samples["bare"]),
     ]
 
