@@ -50,6 +50,8 @@ class ServiceOptions:
     temporal_plugins: Sequence[Plugin] = ()
     search_attributes: bool = False
     embedded: EmbeddedTemporal | None = None
+    cluster_namespaces: Sequence[str] = ()
+    provider_file: str | None = None
 
 
 class Service:
@@ -169,6 +171,8 @@ class Service:
             namespaces=cluster.namespaces,
             state_namespace=options.state_namespace,
             search_attributes=options.search_attributes,
+            cluster_namespaces=options.cluster_namespaces,
+            clusterprofile_provider_file=options.provider_file,
         )
 
     def _worker(self, client: Client, plugin: LongwatchPlugin) -> Worker:

@@ -11,8 +11,9 @@ import signal
 import sys
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from pkgutil import resolve_name
@@ -33,13 +34,27 @@ from longwatch.core.declaration import Controller, Right
 from longwatch.core.wire.operations import SKIP_WAIT
 from longwatch.kube import NAMESPACE, Json, Kube
 from longwatch.local.kubelet import Nodes, PodRule
+from longwatch.local.members import registration
 from longwatch.local.stack import Stack
 from longwatch.process.children import Child, temporary_directory
 from longwatch.watcher import DEFAULT_RESYNC, Watcher
 from longwatch.worker import WORKER_OPTIONS, LongwatchPlugin
 from longwatch.workflows.operation.workflow import Operation
 
-__all__ = ["Harness", "Nodes", "PodRule", "eventually", "harness", "kube", "namespace", "nodes", "stack"]
+__all__ = [
+    "Harness",
+    "Member",
+    "Members",
+    "Nodes",
+    "PodRule",
+    "eventually",
+    "harness",
+    "kube",
+    "members",
+    "namespace",
+    "nodes",
+    "stack",
+]
 
 T = TypeVar("T")
 
@@ -84,14 +99,21 @@ class Harness:
         namespaces: Sequence[str] = (),
         resync: timedelta = DEFAULT_RESYNC,
         kubeconfig: Path | None = None,
+        cluster_namespaces: Sequence[str] = (),
     ) -> None:
         """Start the controllers, and return once the watcher has its first lists.
 
         They hold exactly the rights that they declare, unless `kubeconfig` names another identity.
         """
         if worker:
-            path = kubeconfig or await self._identity(rbac.worker_rights(controllers))
-            plugin = LongwatchPlugin(controllers, watcher=False, kubeconfig=path, namespaces=namespaces)
+            rights = rbac.worker_rights(controllers) + rbac.member_rights(cluster_namespaces)
+            plugin = LongwatchPlugin(
+                controllers,
+                watcher=False,
+                kubeconfig=kubeconfig or await self._identity(rights),
+                namespaces=namespaces,
+                cluster_namespaces=cluster_namespaces,
+            )
             options: dict[str, Any] = WORKER_OPTIONS | {"graceful_shutdown_timeout": timedelta()}
             await self._running.enter_async_context(
                 Worker(self.client, task_queue=self.instance, plugins=[plugin], **options)
@@ -246,6 +268,48 @@ class Harness:
                 await self.client.get_workflow_handle(execution.id).terminate()
 
 
+@dataclass(frozen=True)
+class Member:
+    """A member cluster, with what the fixtures of these names give for the hub.
+
+    Attributes:
+        name: Its ClusterProfile as `namespace/name`, which is what `ctx.cluster` takes.
+    """
+
+    name: str
+    stack: Stack
+    kube: Kube
+    nodes: Nodes
+    harness: Harness
+
+
+class Members:
+    """Makes member clusters of the test's stack, which is their hub. The `members` fixture makes it."""
+
+    def __init__(self, hub: Kube, namespace: str, stacks: list[Stack]) -> None:
+        self._hub, self._namespace, self._stacks = hub, namespace, stacks
+        self._free, self._cleanup = list(stacks), AsyncExitStack()
+
+    async def add(self, name: str, *, labels: Mapping[str, str] | None = None) -> Member:
+        """Start a stack, and give it a ClusterProfile and a Secret with every right in the test's namespace.
+
+        Later tests of the module get the same stacks, with the objects that were left in them.
+        """
+        if self._free:
+            stack = self._free.pop(0)
+        else:
+            self._stacks.append(stack := Stack())
+            await asyncio.to_thread(stack.start)
+        kube = await self._cleanup.enter_async_context(await Kube.connect(stack.kubeconfig))
+        harness = Harness(stack, await Client.connect(stack.temporal_address))
+        member = Member(f"{self._namespace}/{name}", stack, kube, Nodes(kube), harness)
+        self._cleanup.push_async_callback(member.nodes._close)
+        self._cleanup.push_async_callback(harness._close)
+        for kind, obj in registration(self._namespace, name, labels or {}, stack.kubeconfig).items():
+            await self._hub.create(kind, obj)
+        return member
+
+
 @pytest.fixture(scope="session")
 def stack() -> Iterator[Stack]:
     """The local stack, shared by the session. `LONGWATCH_CRDS` names a folder of CRDs to use instead of ours.
@@ -285,6 +349,22 @@ async def harness(stack: Stack) -> AsyncIterator[Harness]:
     made = Harness(stack, await Client.connect(stack.temporal_address))
     yield made
     await made._close()
+
+
+@pytest.fixture(scope="module")
+def member_stacks() -> Iterator[list[Stack]]:
+    stacks: list[Stack] = []
+    yield stacks
+    for each in stacks:
+        each.close()
+
+
+@pytest_asyncio.fixture
+async def members(kube: Kube, namespace: str, member_stacks: list[Stack]) -> AsyncIterator[Members]:
+    """Makes member clusters. Reach them with `harness.start(..., cluster_namespaces=[namespace])`."""
+    made = Members(kube, namespace, member_stacks)
+    async with made._cleanup:
+        yield made
 
 
 @asynccontextmanager

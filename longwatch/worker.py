@@ -33,6 +33,7 @@ from longwatch.core.declaration import Controller, check_installed, check_togeth
 from longwatch.core.keys import check_instance
 from longwatch.core.wire.operations import AWAIT_RESUME, GIVE_WAY, LET_GO, TAKE_HOLD, operations_queue
 from longwatch.kube import Kube
+from longwatch.kube.members import Members
 from longwatch.process import metrics
 from longwatch.process.connections import until_up
 from longwatch.process.tasks import supervise
@@ -74,6 +75,8 @@ class LongwatchPlugin(SimplePlugin):
             The worker does not start unless both are registered as Keyword.
         state_namespace: Where to keep the Leases that record suspensions and operations. By default in the
             pod's own namespace, and outside a pod in that of the kubeconfig's context.
+        cluster_namespaces: The namespaces whose ClusterProfiles `ctx.cluster` serves. By default none.
+        clusterprofile_provider_file: The file that names the credential plugin of each access provider.
     """
 
     def __init__(
@@ -87,6 +90,8 @@ class LongwatchPlugin(SimplePlugin):
         resync: timedelta = DEFAULT_RESYNC,
         search_attributes: bool = False,
         state_namespace: str | None = None,
+        cluster_namespaces: Sequence[str] = (),
+        clusterprofile_provider_file: str | os.PathLike[str] | None = None,
     ) -> None:
         check_together(controllers)
         if resync <= timedelta():
@@ -95,6 +100,9 @@ class LongwatchPlugin(SimplePlugin):
         self._connect = partial(Kube.connect, kubeconfig, context=context, namespaces=namespaces)
         self._search_attributes = search_attributes
         self._state_namespace = state_namespace
+        self._members = partial(
+            Members, namespaces=cluster_namespaces, provider_file=clusterprofile_provider_file
+        )
         self._hosts: dict[str, Host] = {}
         super().__init__(
             "longwatch",
@@ -113,13 +121,15 @@ class LongwatchPlugin(SimplePlugin):
             metrics.export_worker_zeros(controller.name, [each.__name__ for each in controller.operations])
         if self._search_attributes:
             await until_up(partial(check_search_attributes, worker.client), lambda _: None)
-        async with await self._connect() as kube:
+        async with await self._connect() as kube, self._members(kube) as members:
             send = partial(send_wake, worker.client, instance, kube)
             repairs = Wakeups(send, Backlog(worker.client, instance), _REPAIR_INTERVAL)
             store = Store(kube, self._state_namespace or kube._own_namespace, instance)
             names = [controller.name for controller in self._controllers]
             gate, pauses = Gate(worker.client, instance, store, names), Pauses()
-            runner = StepRunner(kube, wake=repairs.wake, gate=gate, search_attributes=self._search_attributes)
+            runner = StepRunner(
+                kube, wake=repairs.wake, gate=gate, search_attributes=self._search_attributes, members=members
+            )
             recovery = Recovery(worker.client, instance, self._controllers, store, gate, repairs.wake)
             restores = RestoreCheck(worker.client, instance, recovery.wake)
             long_steps = LongSteps(worker.client, instance, worker.config()["graceful_shutdown_timeout"])
@@ -140,7 +150,7 @@ class LongwatchPlugin(SimplePlugin):
             workers = [next(worker)]
             if operating := [controller for controller in self._controllers if controller.operations]:
                 by_name = {right.kind for one in operating for right in one.rights if right.names}
-                watches = SharedWatches(runner.kube, by_name)
+                watches = SharedWatches(runner.kube, by_name, members)
                 background["the waits' watches"] = watches.run()
                 workers.append(
                     _operations_worker(worker, operating, runner, gate, store, watches, recovery.wake).run()

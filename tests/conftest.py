@@ -1,6 +1,6 @@
 import pytest
 
-from longwatch.testing import harness, kube, namespace, nodes, stack  # noqa: F401
+from longwatch.testing import harness, kube, member_stacks, members, namespace, nodes, stack  # noqa: F401
 from tests.support.ports import embedded_port, ports  # noqa: F401
 from tests.support.procedures import fleet  # noqa: F401
 from tests.support.processes import processes  # noqa: F401

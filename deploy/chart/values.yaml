@@ -1,4 +1,4 @@
-# Required: built-in names, or module:name for your own. `all` means every built-in except rollout.
+# Required: built-in names, or module:name for your own. `all` means every built-in except rollout and fleet.
 # Controllers write to the cluster, so there is no default.
 controllers: []
 # The task queue, and the prefix of workflow ids. Installations that share a Temporal namespace each need their own.

@@ -45,6 +45,7 @@ class StepRun:
     result: StepResult
     guard: WriteGuard
     kube: Kube
+    cluster: Callable[[str], Kube]
     keyed_by: KeyedBy
     settings: Settings
     # Set in a dry run, which is shown each external write in place of making it.
@@ -59,6 +60,9 @@ class StepContext(Context):
     @property
     def kube(self) -> Kube:
         return self._attempt.kube
+
+    def cluster(self, name: str) -> Kube:
+        return self._attempt.cluster(name)
 
     @property
     def key(self) -> str:

@@ -3,9 +3,10 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
 from temporalio.service import RPCError
 
@@ -38,8 +39,11 @@ from longwatch.core.wire.keys import (
     StepResult,
 )
 from longwatch.kube import EVENT, Finalizer, KindMissing, Kube, KubeError
+from longwatch.kube.members import Members
 from longwatch.kube.reading import Read
 from longwatch.kube.writes import Write
+
+Placed = TypeVar("Placed", Read, Write)
 
 _WAIT_FOR_WRITES_UNDER_WAY = 5.0
 _TICK = 1.0
@@ -57,6 +61,8 @@ class StepRunner:
     on_skipped: Callable[[Write | str], None] | None = None
     gate: Gate | None = None
     search_attributes: bool = False
+    # Without it, no other cluster is served.
+    members: Members | None = None
 
     async def run(
         self,
@@ -86,11 +92,13 @@ class StepRunner:
         if result.stopped or step == SUSPENSION_CHECK:
             return result
         guard = WriteGuard(request, result.effects, before_write)
+        guarded = partial(self._guarded, guard, controller, operation_id or request.key, reads)
         attempt = StepRun(
             request,
             result,
             guard,
-            self._guarded(guard, controller, operation_id or request.key, reads),
+            guarded(None),
+            cache(guarded),
             key_shape(controller),
             controller.settings,
             self.on_skipped,
@@ -161,25 +169,35 @@ class StepRunner:
         return own
 
     def _guarded(
-        self, guard: WriteGuard, controller: Controller, caller: str, reads: set[Read] | None
+        self,
+        guard: WriteGuard,
+        controller: Controller,
+        caller: str,
+        reads: set[Read] | None,
+        cluster: str | None,
     ) -> Kube:
+        kube = self.kube if cluster is None else (self.members or Members(self.kube)).client(cluster)
+
+        def placed(request: Placed) -> Placed:
+            return replace(request, cluster=cluster) if cluster else request
+
         def on_read(read: Read) -> None:
             guard.note_read()
             if reads is not None:
-                reads.add(read)
+                reads.add(placed(read))
 
         def before(write: Write) -> None:
             # An Event changes nothing, so a read step or a step with an old plan may post one.
             if write.kind != EVENT:
-                guard.admit(str(write))
+                guard.admit(str(placed(write)))
 
         def after(write: Write) -> None:
-            guard.record(str(write))
+            guard.record(str(placed(write)))
             if self.on_skipped:
-                self.on_skipped(write)
+                self.on_skipped(placed(write))
 
         # Operations of one key count as separate callers, so that one hung item does not hold up the rest.
-        view = self.kube._on_behalf_of(controller.name, caller)
+        view = kube._on_behalf_of(controller.name, caller)
         view = view._intercepted(
             before, after, send=not self.on_skipped, on_read=on_read, prepare=guard.prepare
         )
@@ -190,7 +208,9 @@ class StepRunner:
 
 def _missing_crd(controller: Controller, error: BaseException) -> str:
     """See `StepResult.missing_crd`."""
-    if not isinstance(error, KindMissing) or all(watch.kind != error.kind for watch in controller.watches):
+    if not isinstance(error, KindMissing) or error.cluster:
+        return ""
+    if all(watch.kind != error.kind for watch in controller.watches):
         return ""
     first = controller.watches[0]
     names_the_key = first.kind == error.kind and not (first.keys or first.owner or controller.sentinel)

@@ -11,12 +11,13 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import structlog
 
 from longwatch.kube import Json, Kind, Kube, informer, key_of, labels_of, reading
 from longwatch.kube.errors import Expired
+from longwatch.kube.members import Members
 from longwatch.kube.reading import Read
 
 NARROW_WATCHES = 8
@@ -112,9 +113,11 @@ class _Watch:
 
 
 class SharedWatches:
-    def __init__(self, kube: Kube, only_by_name: Collection[Kind] = ()) -> None:
+    def __init__(
+        self, kube: Kube, only_by_name: Collection[Kind] = (), members: Members | None = None
+    ) -> None:
         """The kinds in `only_by_name` never get a watch on a whole namespace, for lack of the right."""
-        self._kube, self._only_by_name = kube, only_by_name
+        self._kube, self._only_by_name, self._members = kube, only_by_name, members or Members(kube)
         self._watches: dict[_Scope, _Watch] = {}
 
     async def run(self) -> None:
@@ -155,8 +158,8 @@ class SharedWatches:
     def _scope_for(self, read: Read) -> tuple[_Scope, list[_Scope]]:
         """The watch that should serve a read, and the narrow ones whose place it takes."""
         with_content = read.cached or "spec." in (read.fields or "")
-        narrow = _Scope(Read(read.kind, read.namespace, read.labels, read.fields), with_content)
-        whole = _Scope(Read(read.kind, read.namespace), with_content)
+        whole = _Scope(Read(read.kind, read.namespace, cluster=read.cluster), with_content)
+        narrow = _Scope(replace(whole.read, labels=read.labels, fields=read.fields), with_content)
         if narrow in self._watches or _terms_of(read) is None or read.kind in self._only_by_name:
             return narrow, []
         if whole in self._watches:
@@ -164,6 +167,7 @@ class SharedWatches:
         siblings = [
             scope
             for scope in self._watches
+            if scope.read.cluster == read.cluster
             if (scope.read.kind, scope.read.namespace) == (read.kind, read.namespace)
             if scope.with_content == with_content and _terms_of(scope.read) is not None
         ]
@@ -172,7 +176,7 @@ class SharedWatches:
     async def _follow(self, scope: _Scope, watch: _Watch, since: str | None) -> None:
         read, last_error = scope.read, ""
         async for event in informer.follow(
-            self._kube,
+            self._members.client(read.cluster) if read.cluster else self._kube,
             read.kind,
             namespace=read.namespace,
             labels=read.labels,

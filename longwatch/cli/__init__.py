@@ -24,6 +24,7 @@ _COMMANDS = {
     "abort": ("operations", "Cancel an operation, and leave it failed."),
     "retry": ("operations", "Run a failed operation again."),
     "rollout": ("rollout", "Preview, follow and approve node rollouts."),
+    "fleet": ("fleet", "Preview, follow and approve rollouts across clusters."),
     "replay": ("replay", "Check that this code can take over the open workflows."),
     "plan": ("plan", "Print what a pass would write."),
     "rbac": ("rbac", "Print the least rights that the controllers need."),

@@ -1,6 +1,6 @@
 """`longwatch dev`."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import click
@@ -23,22 +23,41 @@ def _names(names: str) -> str:
     metavar="DIR",
     help="Install the CRDs in this folder instead of Longwatch's own.",
 )
+@option(
+    "--clusters",
+    type=click.IntRange(0, 8),
+    default=0,
+    help="Also start this many member clusters, with profiles in the namespace fleet. Beside the controller "
+    "fleet, each runs rollout.",
+)
 @logging_options
-def dev(controllers: str, crds: Path | None, **logging: str) -> None:
+def dev(controllers: str, crds: Path | None, clusters: int, **logging: str) -> None:
     """Run controllers on a throwaway local cluster.
 
     It starts Kubernetes with three simulated nodes, and Temporal with its Web UI. Your kube context,
     Temporal profile and AWS account are not used. Ctrl-C ends it and removes its data.
     """
-    from longwatch.local.playground import LONGWATCH, directions, playground
+    from longwatch.local.playground import CLUSTER_NAMESPACE, LONGWATCH, directions, members_of, playground
+    from longwatch.local.stack import Stack
     from longwatch.process.children import Child
 
-    aws = any(controller.name == "cloudmap" for controller in configured(find_controllers(controllers)))
-    flags = given_settings() | logging | {"controllers": controllers}
+    names = [controller.name for controller in configured(find_controllers(controllers))]
+    flags, aws = given_settings() | logging, "cloudmap" in names
     click.echo("Starting Kubernetes and Temporal on 127.0.0.1...", err=True)
-    with suppress(KeyboardInterrupt), playground(crds, aws=aws) as stack:
-        click.echo(f"\n{directions(stack, aws=aws)}\n\nCtrl-C stops everything.\n")
+
+    def serve(stack: Stack, **more: str) -> Child:
         # In a process of their own, the controllers see the stack's environment and none of the user's.
-        env = stack.env() | {variable_of(name): value for name, value in flags.items()}
-        with Child([*LONGWATCH, "run"], env=env) as child:
-            raise click.ClickException(f"the controllers stopped, with exit code {child.wait()}")
+        env = stack.env() | {variable_of(name): value for name, value in (more | flags).items()}
+        return running.enter_context(Child([*LONGWATCH, "run"], env=env))
+
+    with suppress(KeyboardInterrupt), ExitStack() as running:
+        hub = running.enter_context(playground(crds, aws=aws))
+        members = running.enter_context(members_of(hub, clusters, crds))
+        listed = "".join(
+            f"\n\nMember {name}\n  export KUBECONFIG={one.kubeconfig}" for name, one in members.items()
+        )
+        click.echo(f"\n{directions(hub, aws=aws)}{listed}\n\nCtrl-C stops everything.\n")
+        for member in members.values() if "fleet" in names else ():
+            serve(member, controllers="rollout", rollout_agent_image="registry.example.com/agent:1.0.0")
+        child = serve(hub, controllers=controllers, cluster_namespaces=CLUSTER_NAMESPACE if members else "")
+        raise click.ClickException(f"the controllers stopped, with exit code {child.wait()}")

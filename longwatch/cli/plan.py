@@ -9,7 +9,7 @@ import click
 
 from longwatch.cli.common.controllers import find_controller
 from longwatch.cli.common.naming import Named
-from longwatch.cli.common.options import cluster_options
+from longwatch.cli.common.options import cluster_namespaces_option, cluster_options, provider_file_option
 from longwatch.cli.common.output import indented, output_option, say, say_json, yaml_lines
 from longwatch.cli.common.passes import fault_line, outcome_line
 from longwatch.cli.common.session import run_within, timeout_option
@@ -17,6 +17,7 @@ from longwatch.cli.common.setting_flags import WithSettings, configured
 from longwatch.core.declaration import Controller, check_installed
 from longwatch.core.text import format_duration
 from longwatch.dry_run.engine import DryRun, dry_run
+from longwatch.kube.members import Members
 from longwatch.process.connections import ClusterChoice, check_cluster, connect_cluster
 from longwatch.process.logs import configure_logging
 
@@ -41,6 +42,8 @@ def _installed(name: str) -> Controller:
 @click.argument("key")
 @output_option
 @cluster_options
+@cluster_namespaces_option
+@provider_file_option
 @timeout_option("5m")
 def plan(
     controller: Controller,
@@ -49,6 +52,8 @@ def plan(
     kubeconfig: str | None,
     context: str | None,
     namespaces: tuple[str, ...] | None,
+    cluster_namespaces: tuple[str, ...] | None,
+    clusterprofile_provider_file: str | None,
     timeout: timedelta,
 ) -> None:
     """Print what a pass would write. Only reads, and needs no Temporal.
@@ -62,9 +67,18 @@ def plan(
     Named(controller.name, controller).check_key(key, namespaces or ())
     configure_logging("warning", "auto")
     choice = ClusterChoice(kubeconfig, context, namespaces or ())
+
+    async def run() -> DryRun:
+        async with (
+            await connect_cluster(choice) as kube,
+            Members(kube, cluster_namespaces or (), clusterprofile_provider_file) as members,
+        ):
+            await check_cluster(kube)
+            return await dry_run(controller, key, kube, members)
+
     # A `print` in someone's pass must not end up in the JSON.
     with redirect_stdout(sys.stderr):
-        result = run_within(timeout, _run(controller, key, choice))
+        result = run_within(timeout, run())
     if output == "json":
         say_json({"controller": controller.name, "key": key} | asdict(result))
     else:
@@ -72,12 +86,6 @@ def plan(
     if result.outcome in ("failed", "stalled"):
         verb = "fail" if result.outcome == "failed" else "stall"
         raise click.ClickException(f"the pass would {verb}: {result.message}")
-
-
-async def _run(controller: Controller, key: str, choice: ClusterChoice) -> DryRun:
-    async with await connect_cluster(choice) as kube:
-        await check_cluster(kube)
-        return await dry_run(controller, key, kube)
 
 
 def _lines(result: DryRun) -> list[str]:

@@ -6,7 +6,13 @@ from collections.abc import Sequence
 import click
 
 from longwatch.cli.common.controllers import controllers_option, find_controller, find_controllers
-from longwatch.cli.common.options import instance_option, namespaces_option, option, state_namespace_option
+from longwatch.cli.common.options import (
+    cluster_namespaces_option,
+    instance_option,
+    namespaces_option,
+    option,
+    state_namespace_option,
+)
 from longwatch.cli.common.output import manifest_yaml
 from longwatch.cli.common.setting_flags import WithSettings, configured, flag_of
 from longwatch.core.declaration import Controller, Right
@@ -14,6 +20,7 @@ from longwatch.core.rbac import (
     binding,
     declared_worker_rights,
     has_own_namespace,
+    member_rights,
     roles,
     rules,
     split_cluster_scoped,
@@ -48,6 +55,7 @@ def _service_account(value: str) -> tuple[str, str]:
     "--service-account", type=_service_account, metavar="NAMESPACE:NAME", help="Also bind the roles to it."
 )
 @state_namespace_option("the service account's namespace, or else `default`")
+@cluster_namespaces_option
 @instance_option
 @click.option(
     "--helm-values",
@@ -60,6 +68,7 @@ def rbac(
     namespaces: tuple[str, ...] | None,
     service_account: tuple[str, str] | None,
     state_namespace: str | None,
+    cluster_namespaces: tuple[str, ...] | None,
     instance: str,
     helm_values: bool,
 ) -> None:
@@ -88,6 +97,7 @@ def rbac(
     rights = [
         *(watcher_rights(chosen) if process != "worker" else ()),
         *(worker_rights(chosen, state_namespace) if process != "watcher" else ()),
+        *(member_rights(cluster_namespaces or ()) if process != "watcher" else ()),
     ]
     objects = roles(instance if process == "run" else f"{instance}-{process}", rights, namespaces or ())
     if service_account:

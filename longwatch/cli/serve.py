@@ -10,17 +10,20 @@ import click
 
 from longwatch.cli.common.controllers import controllers_option
 from longwatch.cli.common.options import (
+    cluster_namespaces_option,
     cluster_options,
     combined,
     instance_option,
     logging_options,
     option,
     positive_duration,
+    provider_file_option,
     state_namespace_option,
 )
 from longwatch.cli.common.plugins import chosen_plugins, temporal_plugin_option
 from longwatch.cli.common.setting_flags import WithSettings, configured
 from longwatch.core.declaration import Controller, check_installed
+from longwatch.kube.auth.profiles import read_providers
 from longwatch.process.connections import ClusterChoice
 from longwatch.process.embedded import EmbeddedTemporal
 from longwatch.process.endpoints import BindAddress, parse_bind_address
@@ -39,6 +42,8 @@ _service_options = combined(
     temporal_plugin_option,
     cluster_options,
     state_namespace_option("the pod's namespace, or that of the kubeconfig's context"),
+    cluster_namespaces_option,
+    provider_file_option,
     option(
         "--resync",
         type=positive_duration,
@@ -116,6 +121,8 @@ def _serve(
     context: str | None,
     namespaces: tuple[str, ...] | None,
     state_namespace: str | None,
+    cluster_namespaces: tuple[str, ...] | None,
+    clusterprofile_provider_file: str | None,
     resync: timedelta,
     max_concurrent_activities: int,
     longwatch_search_attributes: bool | None,
@@ -130,6 +137,9 @@ def _serve(
             check_installed(controller)
     except ValueError as error:
         raise click.ClickException(str(error)) from None
+    if worker and clusterprofile_provider_file:
+        # The plugin reads it too, but by then this process would have turned ready.
+        read_providers(clusterprofile_provider_file)
     search_attributes = bool(longwatch_search_attributes)
     options = ServiceOptions(
         controllers=configured(controllers),
@@ -138,6 +148,8 @@ def _serve(
         instance=instance,
         cluster=ClusterChoice(kubeconfig, context, namespaces or ()),
         state_namespace=state_namespace,
+        cluster_namespaces=cluster_namespaces or (),
+        provider_file=clusterprofile_provider_file,
         resync=resync,
         max_concurrent_activities=max_concurrent_activities,
         health_probe_address=health_probe_bind_address,

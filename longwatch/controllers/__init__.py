@@ -9,12 +9,13 @@ if TYPE_CHECKING:
     from longwatch.controllers.cloudmap import cloudmap
     from longwatch.controllers.clusterprofile import clusterprofile
     from longwatch.controllers.cordon import cordon
+    from longwatch.controllers.fleet import fleet
     from longwatch.controllers.intent import intent
     from longwatch.controllers.rollout import rollout
     from longwatch.controllers.skyhook import skyhook
     from longwatch.controllers.surge import surge
 
-__all__ = ["cloudmap", "clusterprofile", "cordon", "intent", "rollout", "skyhook", "surge"]
+__all__ = ["cloudmap", "clusterprofile", "cordon", "fleet", "intent", "rollout", "skyhook", "surge"]
 
 
 class _BuiltIns(ModuleType):

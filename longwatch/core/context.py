@@ -26,6 +26,14 @@ class Context(ABC):
         begins again, twice at most, before it counts as failed.
         """
 
+    @abstractmethod
+    def cluster(self, name: str) -> Kube:
+        """The cluster that the ClusterProfile `namespace/name` describes, under the same rules as `kube`.
+
+        Raises `OutOfScope` unless the namespace is one of `--cluster-namespaces`. Each step reads the profile
+        and the credentials anew, at its first request, which raises `ConfigError` if they are unusable.
+        """
+
     @property
     @abstractmethod
     def key(self) -> str:

@@ -5,7 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from longwatch.core.declaration import Controller, Right, primary_kind
-from longwatch.kube import EVENT, LEASE, NAMESPACE, POD, POD_DISRUPTION_BUDGET, SECRET, Json, Kind
+from longwatch.kube import (
+    CLUSTER_PROFILE,
+    EVENT,
+    LEASE,
+    NAMESPACE,
+    POD,
+    POD_DISRUPTION_BUDGET,
+    SECRET,
+    Json,
+    Kind,
+)
 
 _GROUP = "rbac.authorization.k8s.io"
 
@@ -22,6 +32,15 @@ def worker_rights(controllers: Sequence[Controller], state_namespace: str = "def
         else right
         for one in controllers
         for right in declared_worker_rights(one)
+    ]
+
+
+def member_rights(cluster_namespaces: Sequence[str]) -> list[Right]:
+    """What a worker reads on its own cluster to reach others."""
+    return [
+        Right(kind, "get", namespace=each)
+        for each in cluster_namespaces
+        for kind in (CLUSTER_PROFILE, SECRET)
     ]
 
 

@@ -78,7 +78,11 @@ def steps_named_by(classes: Iterable[type]) -> list[Step]:
         if not inspect.isfunction(function) or function in seen:
             continue
         seen.add(function)
-        for named in map(function.__globals__.get, _names_in(function.__code__)):
+        names = set(_names_in(function.__code__))
+        found = [function.__globals__.get(name) for name in names]
+        # As in `steps.drain`, where `steps` is a module.
+        found += [vars(module).get(name) for module in filter(inspect.ismodule, found) for name in names]
+        for named in found:
             if _is_step(named):
                 steps.add(named)
             elif getattr(named, "__module__", None) == function.__module__:

@@ -27,6 +27,7 @@ from longwatch.core.wire.keys import (
 from longwatch.core.wire.operations import Ledger, LedgerEntry, OperationStates
 from longwatch.dry_run.offline import run_as_workflow
 from longwatch.kube import Kube
+from longwatch.kube.members import Members
 from longwatch.kube.writes import Write
 from longwatch.workflows.key.engine import Dispatch
 from longwatch.workflows.key.ledger import Wanted, decide, states
@@ -56,26 +57,27 @@ class DryRun:
     after: float | None = None
 
 
-async def dry_run(controller: Controller, key: str, kube: Kube) -> DryRun:
+async def dry_run(controller: Controller, key: str, kube: Kube, members: Members | None = None) -> DryRun:
     """Run the first pass of a fresh workflow. It only reads, and its result holds no Secret data."""
     if controller.workflow:
         # A user's `reconcile` may call `workflow.patched` and the like, which work only inside a workflow.
-        engine = _DryEngine(controller, kube)
+        engine = _DryEngine(controller, kube, members)
         try:
             if result := await run_as_workflow(lambda: engine.run_pass(key)):
                 return result
         finally:
             engine.close()
     # A `reconcile` that uses `asyncio.sleep` also ends up here, since no timer fires without a server.
-    return await _DryEngine(controller, kube).run_pass(key)
+    return await _DryEngine(controller, kube, members).run_pass(key)
 
 
 class _DryEngine:
     _pass: Pass
 
-    def __init__(self, controller: Controller, kube: Kube) -> None:
+    def __init__(self, controller: Controller, kube: Kube, members: Members | None) -> None:
         self.skipped: list[Skipped] = []
-        self._controller, self._runner = controller, StepRunner(kube, on_skipped=self._note_write)
+        self._controller = controller
+        self._runner = StepRunner(kube, on_skipped=self._note_write, members=members)
         self._loop, self._now = asyncio.get_running_loop(), datetime.now(UTC)
         self._step: Future[StepResult] | None = None
         self._steps, self._waits = 0, Counter[str]()

@@ -21,6 +21,8 @@ from longwatch.kube.errors import (
     Unreadable,
 )
 from longwatch.kube.kinds import (
+    CLUSTER_PROFILE,
+    CLUSTER_PROFILE_V1ALPHA2,
     CONFIG_MAP,
     DEPLOYMENT,
     EVENT,
@@ -45,6 +47,8 @@ from longwatch.kube.selectors import InvalidSelector, Selector
 from longwatch.kube.units import parse_duration, parse_quantity
 
 __all__ = [
+    "CLUSTER_PROFILE",
+    "CLUSTER_PROFILE_V1ALPHA2",
     "CONFIG_MAP",
     "DEPLOYMENT",
     "EVENT",

@@ -12,6 +12,8 @@ def condense(text: str, limit: int = 600) -> str:
 class KubeError(Exception):
     """The base of every error that the client raises."""
 
+    cluster = ""  # The name that was given to `ctx.cluster`, if the error comes from such a client.
+
     def __init__(self, text: str) -> None:
         super().__init__(condense(text, 1000))
 

@@ -174,6 +174,8 @@ class Read:
     asked_at: float = field(default=-math.inf, compare=False)
     # The objects that a label selector found. They can leave the selection without being deleted.
     keys: Collection[str] = field(default=(), compare=False)
+    # Empty for the worker's own cluster.
+    cluster: str = ""
 
     @classmethod
     def of_object(cls, kind: Kind, name: str, namespace: str | None) -> "Read":

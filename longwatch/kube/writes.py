@@ -20,10 +20,12 @@ class Write:
     name: str
     subresource: str | None
     body: Any = field(repr=False)
+    cluster: str = ""
 
     def __str__(self) -> str:
         what = "/".join(filter(None, (self.kind.name, self.subresource)))
-        return f"{self.verb} {what} {'/'.join(filter(None, (self.namespace, self.name)))}"
+        where = f" in cluster {self.cluster}" if self.cluster else ""
+        return f"{self.verb} {what} {'/'.join(filter(None, (self.namespace, self.name)))}{where}"
 
     def encoded(self) -> bytes:
         content = orjson.dumps(self.body, option=orjson.OPT_UTC_Z)

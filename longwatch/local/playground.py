@@ -5,18 +5,22 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from longwatch.kube import Json
 from longwatch.local.endpoint import Loopback
-from longwatch.local.kubelet import node
+from longwatch.local.kubelet import PodRule, node
+from longwatch.local.kubelet.nodes import RULES
+from longwatch.local.kubelet.rules import write_rules
+from longwatch.local.members import registration
 from longwatch.local.stack import Stack
 from longwatch.process.errors import require_extra
 
 NODES = ("node-1", "node-2", "node-3")
 CLOUD_MAP_NAMESPACE = "longwatch.local"
+CLUSTER_NAMESPACE = "fleet"
 LONGWATCH = (sys.executable, "-m", "longwatch")
 
 _EXPORTED = ("KUBECONFIG", "TEMPORAL_", "LONGWATCH_")
@@ -37,14 +41,46 @@ def playground(crds: Path | None = None, *, aws: bool) -> Iterator[Stack]:
     handlers = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:
         with Stack(crds, aws=aws) as stack:
-            nodes = {"apiVersion": "v1", "kind": "List", "items": [node(name) for name in NODES]}
-            stack.kubectl("create", "--validate=false", "-f", "-", input=json.dumps(nodes))
+            _create(stack, map(node, NODES))
             if aws:
                 call_cloud_map(stack, "CreateHttpNamespace", {"Name": CLOUD_MAP_NAMESPACE})
             yield stack
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def members_of(hub: Stack, count: int, crds: Path | None) -> Iterator[dict[str, Stack]]:
+    """More stacks with three nodes each. On the hub, the first is labelled staging and the rest prod."""
+    with ExitStack() as running:
+        members = {}
+        for number in range(1, count + 1):
+            name, env = f"member-{number}", "staging" if number == 1 else "prod"
+            members[name] = stack = running.enter_context(Stack(crds))
+            _create(stack, [*map(_rebooting_node, NODES), _namespace("nodewright")])
+            objects = registration(CLUSTER_NAMESPACE, name, {"env": env}, stack.kubeconfig).values()
+            _create(hub, [_namespace(CLUSTER_NAMESPACE), *objects] if number == 1 else objects)
+        yield members
+
+
+def _rebooting_node(name: str) -> Json:
+    """It reboots when a rollout asks for that, as with NVIDIA's agent."""
+    rule = PodRule(
+        pod="*-interrupt-reboot-*", container="interrupt", reboot=True, reboot_marker="$SKYHOOK_RESOURCE_ID"
+    )
+    manifest = node(name)
+    manifest["metadata"]["annotations"] = {RULES: write_rules([rule])}
+    return manifest
+
+
+def _namespace(name: str) -> Json:
+    return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
+
+
+def _create(stack: Stack, objects: Iterable[Json]) -> None:
+    items = {"apiVersion": "v1", "kind": "List", "items": list(objects)}
+    stack.kubectl("create", "--validate=false", "-f", "-", input=json.dumps(items))
 
 
 def call_cloud_map(stack: Stack, operation: str, request: Json) -> Json:

@@ -18,7 +18,7 @@ LEAST = {
     "image": {"repository": "longwatch"},
     "temporal": {"address": "temporal:7233"},
 }
-REGENERATE = "longwatch rbac --controllers all,rollout --helm-values > deploy/chart/files/rights.yaml"
+REGENERATE = "longwatch rbac --controllers all,rollout,fleet --helm-values > deploy/chart/files/rights.yaml"
 
 
 def render(stack, **values):
@@ -39,7 +39,7 @@ def test_the_chart_passes_helm_lint(stack, values):
 
 def test_the_charts_rights_are_those_that_the_controllers_declare():
     written = (CHART / "files" / "rights.yaml").read_text()
-    assert written == rbac("--controllers", "all,rollout", "--helm-values"), f"run: {REGENERATE}"
+    assert written == rbac("--controllers", "all,rollout,fleet", "--helm-values"), f"run: {REGENERATE}"
     assert REGENERATE in (ROOT / "docs" / "deploying.md").read_text()
 
 

@@ -374,3 +374,26 @@ rbac:
           - apiGroups: [events.k8s.io]
             resources: [events]
             verbs: [list, watch]
+    fleet:
+      watcher:
+        namespaced:
+        - apiGroups: [fleet.longwatch]
+          resources: [fleetrollouts]
+          verbs: [list, watch]
+        - apiGroups: [multicluster.x-k8s.io]
+          resources: [clusterprofiles]
+          verbs: [list, watch]
+      worker:
+        namespaced:
+        - apiGroups: [events.k8s.io]
+          resources: [events]
+          verbs: [create, patch]
+        - apiGroups: [fleet.longwatch]
+          resources: [fleetrollouts]
+          verbs: [get, list, watch]
+        - apiGroups: [fleet.longwatch]
+          resources: [fleetrollouts/status]
+          verbs: [patch]
+        - apiGroups: [multicluster.x-k8s.io]
+          resources: [clusterprofiles]
+          verbs: [list, watch]

@@ -75,6 +75,9 @@ app.kubernetes.io/component: {{ last . }}
 {{- $_ := required "rollout needs flags.rollout-agent-image" (get .Values.flags "rollout-agent-image") -}}
 {{- if .Values.namespaces }}{{ fail "rollout cannot run with namespaces, because a drain must see every pod" }}{{ end -}}
 {{- end -}}
+{{- if has "fleet" .Values.controllers -}}
+{{- $_ := required "fleet needs flags.cluster-namespaces" (get .Values.flags "cluster-namespaces") -}}
+{{- end -}}
 - {{ print "--controllers=" $controllers | quote }}
 - {{ print "--instance=" .Values.instance | quote }}
 {{- with .Values.namespaces }}

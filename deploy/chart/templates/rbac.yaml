@@ -43,6 +43,12 @@ metadata:
 {{- /* Leases record suspensions and operations. */}}
 {{- $state := include "longwatch.text" (get $.Values.flags "state-namespace" | default $.Release.Namespace) }}
 {{- $_ := set $roles $state (list (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "verbs" (list "create" "delete" "get" "list" "patch"))) }}
+{{- /* Profiles and their Secrets give the way to other clusters. */}}
+{{- $profiles := dict "apiGroups" (list "multicluster.x-k8s.io") "resources" (list "clusterprofiles") "verbs" (list "get") }}
+{{- $secrets := dict "apiGroups" (list "") "resources" (list "secrets") "verbs" (list "get") }}
+{{- range get $.Values.flags "cluster-namespaces" | include "longwatch.text" | nospace | splitList "," | compact }}
+{{- $_ := set $roles . (concat (get $roles . | default list) (list $secrets $profiles)) }}
+{{- end }}
 {{- end }}
 {{- range $chosen }}
 {{- $rights := get . $half | default dict }}

@@ -62,7 +62,7 @@ def controllers_option(
         type=read,
         metavar="NAMES",
         help=f"Some of {', '.join(installed())}, or module:name for your own. Separate them with commas. "
-        "all means every built-in except rollout.",
+        "all means every built-in except rollout and fleet.",
         **({"default": default} if default else {"required": True}),
     )
 

@@ -115,6 +115,17 @@ kubeconfig_options = combined(
     option("--context", metavar="NAME", help="The kubeconfig context. By default the current one."),
 )
 cluster_options = combined(kubeconfig_options, namespaces_option)
+cluster_namespaces_option = option(
+    "--cluster-namespaces",
+    type=_namespaces,
+    metavar="A,B",
+    help="Let steps reach the clusters whose ClusterProfiles are in these namespaces. By default none.",
+)
+provider_file_option = option(
+    "--clusterprofile-provider-file",
+    metavar="FILE",
+    help="The credential plugin of each access provider. Without one, the Secret <name>-kubeconfig is used.",
+)
 logging_options = combined(
     option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info"),
     option(

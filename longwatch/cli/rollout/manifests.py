@@ -24,19 +24,22 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 def read_manifests(file: BinaryIO) -> list[Json]:
     """Objects of other kinds are skipped. Raises ValueError."""
+    found = [obj for obj in read_objects(file) if _is_for_rollouts(obj)]
+    if not any(obj["kind"] in _VERSIONS for obj in found):
+        raise ValueError("it holds no NodeWright or Skyhook")
+    return found
+
+
+def read_objects(file: BinaryIO) -> list[Json]:
     if len(content := file.read(_LARGEST_FILE + 1)) > _LARGEST_FILE:
         raise ValueError(f"it is over {_LARGEST_FILE // 2**20} MiB")
     try:
-        found = [obj for document in _documents(content) for obj in _objects(document)]
+        return [obj for document in _documents(content) for obj in _objects(document)]
     except Excessive as error:
         raise ValueError(str(error)) from None
     except (yaml.YAMLError, RecursionError) as error:
         detail = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise ValueError(f"it is not valid YAML or JSON: {detail}") from None
-    found = [obj for obj in found if _is_for_rollouts(obj)]
-    if not any(obj["kind"] in _VERSIONS for obj in found):
-        raise ValueError("it holds no NodeWright or Skyhook")
-    return found
 
 
 def _documents(content: bytes) -> list[object]:

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import click
 from pydantic import ValidationError
 
-from longwatch.cli.common.options import option
+from longwatch.cli.common.options import combined, option
 from longwatch.cli.common.output import counted, output_option, say, say_json, say_table
 from longwatch.cli.common.session import timeout_option
 from longwatch.cli.rollout.cluster import MOST_ROWS, read_cluster, rollout_options, run
@@ -24,7 +24,7 @@ from longwatch.controllers.rollout.rules.spec.policy import DEFAULT
 from longwatch.controllers.rollout.rules.status import preview as rules
 from longwatch.controllers.rollout.rules.status.preview import Disruption, Outage, Preview, Workloads
 from longwatch.controllers.rollout.settings import RolloutSettings
-from longwatch.kube import POD, POD_DISRUPTION_BUDGET, Kube, key_of
+from longwatch.kube import POD, POD_DISRUPTION_BUDGET, Json, Kube, key_of
 from longwatch.process.connections import ClusterChoice
 
 _INTERRUPTS = {
@@ -34,11 +34,20 @@ _INTERRUPTS = {
 }
 
 
-@click.command()
-@option(
-    "--filename", "-f", type=click.File("rb"), required=True, help="YAML or JSON, or - for standard input."
+file_options = combined(
+    option(
+        "--filename",
+        "-f",
+        type=click.File("rb"),
+        required=True,
+        help="YAML or JSON, or - for standard input.",
+    ),
+    option("--fail-on-block", is_flag=True, help="Exit with 1 if a gate is closed or anything would block."),
 )
-@option("--fail-on-block", is_flag=True, help="Exit with 1 if a gate is closed or anything would block.")
+
+
+@click.command()
+@file_options
 @option("--rollout-prometheus-url", default="", metavar="URL", help="Where to ask a `block-on` query.")
 @option("--rollout-prometheus-token-file", default="", metavar="FILE", help="A bearer token for it.")
 @option("--rollout-prometheus-ca-file", default="", metavar="FILE", help="The authority of its certificate.")
@@ -73,39 +82,45 @@ def preview(
     except ValueError as error:
         raise click.ClickException(f"{filename.name}: {error}") from None
 
-    async def converse(kube: Kube) -> list[Preview]:
-        cluster, pods, budgets, autoscalers = await asyncio.gather(
-            read_cluster(kube, settings),
-            kube.list(POD, fields="status.phase!=Succeeded,status.phase!=Failed"),
-            kube.list(POD_DISRUPTION_BUDGET),
-            list_if_served(kube, EVICTION_AUTOSCALER),
-        )
-        if missing := {m["apiVersion"] for m in manifests} - {f.kind.api_version for f in cluster.policies}:
-            raise click.ClickException(f"the cluster does not serve {min(missing)}; install NVIDIA's CRDs")
-        surged = frozenset(map(key_of, autoscalers or ()))
-        closed = {
-            each.name: await closed_gates(kube, settings, each.options)
-            for each in rules.as_applied(cluster, manifests).values()
-        }
-        return rules.preview(replace(cluster, pods=pods), manifests, Workloads(budgets, surged), closed)
-
-    previews = run(ClusterChoice(kubeconfig, context), timeout, converse)
+    previews = run(
+        ClusterChoice(kubeconfig, context), timeout, lambda kube: read_previews(kube, settings, manifests)
+    )
     if output == "json":
         say_json([asdict(each) for each in previews])
     else:
         for index, each in enumerate(previews):
             say(*[""] * bool(index))
             show(each)
+    if fault := fault_of(previews, fail_on_block):
+        raise click.ClickException(fault)
+
+
+async def read_previews(kube: Kube, settings: RolloutSettings, manifests: list[Json]) -> list[Preview]:
+    cluster, pods, budgets, autoscalers = await asyncio.gather(
+        read_cluster(kube, settings),
+        kube.list(POD, fields="status.phase!=Succeeded,status.phase!=Failed"),
+        kube.list(POD_DISRUPTION_BUDGET),
+        list_if_served(kube, EVICTION_AUTOSCALER),
+    )
+    if missing := {m["apiVersion"] for m in manifests} - {f.kind.api_version for f in cluster.policies}:
+        raise click.ClickException(f"the cluster does not serve {min(missing)}; install NVIDIA's CRDs")
+    surged = frozenset(map(key_of, autoscalers or ()))
+    closed = {
+        each.name: await closed_gates(kube, settings, each.options)
+        for each in rules.as_applied(cluster, manifests).values()
+    }
+    return rules.preview(replace(cluster, pods=pods), manifests, Workloads(budgets, surged), closed)
+
+
+def fault_of(previews: list[Preview], fail_on_block: bool) -> str:
     if invalid := next((each for each in previews if each.problem), None):
-        raise click.ClickException(f"{invalid.kind} {invalid.name} would start nothing: {invalid.problem}")
+        return f"{invalid.kind} {invalid.name} would start nothing: {invalid.problem}"
     for each in previews:
-        if each.unknown_fields:
-            unknown = ", ".join(each.unknown_fields)
-            raise click.ClickException(
-                f"{each.kind} {each.name}: Longwatch does not know {unknown}; check the spelling"
-            )
+        if unknown := ", ".join(each.unknown_fields):
+            return f"{each.kind} {each.name}: Longwatch does not know {unknown}; check the spelling"
         if fail_on_block and each.is_blocked:
-            raise click.ClickException(f"{each.kind} {each.name} would be blocked")
+            return f"{each.kind} {each.name} would be blocked"
+    return ""
 
 
 def show(found: Preview) -> None:

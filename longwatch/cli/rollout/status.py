@@ -1,53 +1,36 @@
 """`longwatch rollout status`."""
 
 import asyncio
-import json
-import sys
-import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import click
-from rich import progress as bars
-from rich.table import Column
 
-from longwatch.cli.common.options import instance_option, option, positive_duration
-from longwatch.cli.common.output import age, counted, indented, output_option, say, say_json, say_table
+from longwatch.cli.common.following import finish, follow, watch_options, why_nobody_works
+from longwatch.cli.common.options import instance_option
+from longwatch.cli.common.output import age, counted, indented, say, say_table
 from longwatch.cli.common.web_ui import default_ui_url, ui_url_option, workflow_url
 from longwatch.cli.rollout.cluster import MOST_ROWS, read_plan, rollout_options, run
 from longwatch.cli.rollout.preview import batch_name
-from longwatch.client.suspensions import covering
 from longwatch.controllers.rollout.operation import UpdateNode
 from longwatch.controllers.rollout.rules.spec.kinds import some_of
 from longwatch.controllers.rollout.rules.status.progress import NodeProgress, Progress, progress
 from longwatch.controllers.rollout.settings import RolloutSettings
 from longwatch.core.text import one_line
 from longwatch.core.wire.operations import operation_id
-from longwatch.kube import POD, ApiError, Forbidden, Kube, KubeError, Unreachable, Unreadable
+from longwatch.kube import POD, Kube, KubeError
 from longwatch.process.connections import ClusterChoice, temporal_config
-from longwatch.records.store import instances_at_work
 
 _LOG_LINES, _MOST_LOGS, _MOST_BATCHES = 50, 3, 3
-# A node still reads `erroring` for a moment after the edit that repairs it, and so does a Skyhook's node
-# between two attempts at a stage. A halt must last this long before --watch gives up.
-HALT_PATIENCE = 10.0
 
 
 @click.command()
 @click.argument("name")
-@option(
-    "--watch", "-w", is_flag=True, help="Follow it. Exits with 0 when it is complete, and 1 when it halts."
-)
-@output_option
+@watch_options
 @ui_url_option
 @instance_option
 @rollout_options
-@option(
-    "--timeout", type=positive_duration, metavar="DURATION", help="Fail after this long. No limit by default."
-)
 def status(
     name: str,
     watch: bool,
@@ -80,19 +63,15 @@ def status(
             found = await _read(kube, settings, name)
             return replace(found, nodes=[replace(node, url=link(found.name, node)) for node in found.nodes])
 
-        return await _follow(look, output) if watch else await look()
+        return await follow(look, _news, output) if watch else await look()
 
-    found = run(ClusterChoice(kubeconfig, context), timeout, converse)
-    if output == "text":
-        show(found)
-    elif not watch:
-        say_json(asdict(found))
-    if watch and found.state != "complete":
-        raise click.ClickException(f"{found.name} is {found.state}: {found.message}")
+    finish(run(ClusterChoice(kubeconfig, context), timeout, converse), show, watch, output)
 
 
 async def _read(kube: Kube, settings: RolloutSettings, name: str) -> Progress:
-    plan, warning = await asyncio.gather(read_plan(kube, settings, name), _why_nobody_works(kube))
+    plan, warning = await asyncio.gather(
+        read_plan(kube, settings, name), why_nobody_works(kube, "rollout", "all")
+    )
     labels = {plan.rollout.form.key("name"): plan.rollout.name}
     pods = (
         await kube.list(POD, labels=labels, fields="status.phase!=Succeeded") if plan.rollout.members else []
@@ -104,20 +83,6 @@ async def _read(kube: Kube, settings: RolloutSettings, name: str) -> Progress:
     logs = {node.name: node for node in await asyncio.gather(*(_with_log(kube, node) for node in failed))}
     nodes = [logs.get(node.name, node) for node in found.nodes]
     return replace(found, nodes=[replace(node, log=list(map(one_line, node.log))) for node in nodes])
-
-
-async def _why_nobody_works(kube: Kube) -> str:
-    try:
-        instances = [each for each in await instances_at_work(kube) if "rollout" in each.controllers]
-    except (Forbidden, Unreadable) as error:
-        return f"It is not known whether a controller is at work: {error}"
-    if not instances:
-        return "No controller is at work: no worker that runs `rollout` has renewed its Lease."
-    if all(
-        "rollout/all" in each.suspended_keys or covering(each.suspensions, "rollout") for each in instances
-    ):
-        return "No controller is at work: `rollout` is suspended."
-    return ""
 
 
 async def _with_log(kube: Kube, node: NodeProgress) -> NodeProgress:
@@ -132,65 +97,13 @@ async def _with_log(kube: Kube, node: NodeProgress) -> NodeProgress:
     return replace(node, log=text.splitlines()[-_LOG_LINES:])
 
 
-async def _follow(look: Callable[[], Awaitable[Progress]], output: str) -> Progress:
-    """Report each change until the rollout is complete, invalid or halted."""
-    found, moving_at = await look(), time.monotonic()
-    with _reporter(output) as report:
-        pause = 1.0
-        while True:
-            report(found)
-            if found.state != "halted":
-                moving_at = time.monotonic()
-            if found.state in ("complete", "invalid") or time.monotonic() - moving_at > HALT_PATIENCE:
-                return found
-            await asyncio.sleep(pause)
-            began = time.monotonic()
-            try:
-                found = await look()
-                # A look lists every node, so a large cluster is asked less often.
-                pause = min(max(1.0, 4 * (time.monotonic() - began)), 30.0)
-            except (Unreachable, ApiError) as error:
-                # The rollout may well be rebooting the API server's own node.
-                if isinstance(error, ApiError) and error.status < 500 and error.status != 429:
-                    raise
-                say(f"Warning: {error}; trying again", err=True)
-                pause, moving_at = 5.0, time.monotonic() + 5.0
-
-
-@contextmanager
-def _reporter(output: str) -> Iterator[Callable[[Progress], None]]:
-    """A live bar on a terminal. Elsewhere, a line for each change."""
-    if output == "text" and sys.stdout.isatty():
-        # The words get the room that is left, or a long line would push the bar off the screen.
-        words = bars.TextColumn(
-            "{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)
-        )
-        with bars.Progress(
-            bars.BarColumn(24), bars.TimeElapsedColumn(), words, transient=True, expand=True
-        ) as bar:
-            task = bar.add_task("")
-            yield lambda found: bar.update(
-                task, total=found.selected, completed=found.complete, description=one_line(summary(found))
-            )
-        return
-    last = ""
-
-    def report(found: Progress) -> None:
-        nonlocal last
-        if (line := summary(found) if output == "text" else json.dumps(asdict(found))) != last:
-            say(last := line)
-
-    yield report
-
-
-def summary(found: Progress) -> str:
+def _news(found: Progress) -> str:
     busy = [
         f"{node.name}: {node.stage}" + (f" ({node.waiting_for})" if node.waiting_for else "")
         for node in found.nodes
         if node.stage
     ]
-    news = found.warning or found.message or some_of(busy, 2)
-    return f"[{found.complete}/{found.selected}] {found.state}  {news}"
+    return found.warning or found.message or some_of(busy, 2)
 
 
 def show(found: Progress) -> None:

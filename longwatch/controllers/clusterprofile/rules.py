@@ -6,6 +6,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from longwatch.kube import (
+    CLUSTER_PROFILE,
+    CLUSTER_PROFILE_V1ALPHA2,
     InvalidSelector,
     Json,
     Kind,
@@ -21,8 +23,7 @@ _HUB = "cluster.open-cluster-management.io"
 CLUSTER = Kind(f"{_HUB}/v1", "ManagedCluster", "managedclusters", namespaced=False)
 CLUSTER_SET = Kind(f"{_HUB}/v1beta2", "ManagedClusterSet", "managedclustersets", namespaced=False)
 BINDING = Kind(f"{_HUB}/v1beta2", "ManagedClusterSetBinding", "managedclustersetbindings")
-PROFILE = Kind("multicluster.x-k8s.io/v1alpha1", "ClusterProfile", "clusterprofiles")
-PROFILE_V1ALPHA2 = replace(PROFILE, api_version="multicluster.x-k8s.io/v1alpha2")
+PROFILE, PROFILE_V1ALPHA2 = CLUSTER_PROFILE, CLUSTER_PROFILE_V1ALPHA2
 
 MANAGER = "open-cluster-management"
 MEMBER_LABEL = f"{_HUB}/clusterset"

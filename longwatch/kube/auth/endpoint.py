@@ -44,7 +44,9 @@ class Endpoint:
         self.server = str(url.with_user(None).with_query(None).with_fragment(None)).rstrip("/")
         self.secure = url.scheme == "https"
         self.server_name: str | None = cluster.get("tls-server-name") if self.secure else None
-        proxy = cluster.get("proxy-url") or environment_proxy(url, os.environ)
+        proxy = cluster.get("proxy-url") or environment_proxy(
+            url, os.environ if context.inherits_proxy else {}
+        )
         source = (
             f"the proxy-url of {self.origin}" if "proxy-url" in cluster else f"{url.scheme.upper()}_PROXY"
         )

@@ -6,7 +6,8 @@ imported. It could pick another cluster than kubectl does, so the files are read
 
 import os
 import shutil
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,8 @@ class KubeContext:
     # Where the user is defined, for an auth-provider to save its tokens.
     user_file: Path | None = None
     user_name: str = ""
+    # Whether HTTPS_PROXY applies where the cluster has no proxy-url.
+    inherits_proxy: bool = True
 
 
 class _TextLoader(Loader):
@@ -98,17 +101,35 @@ def load_context(kubeconfig: str | os.PathLike[str] | None, context: str | None)
         names = ", ".join(sorted(filter(None, contexts)))
         fix = f"pass --context with one of {names}" if names else "it defines none by name, so add one"
         raise ConfigError(f"{where} {fault}: {fix}")
+    chosen = _chosen(name, contexts[name], clusters, users, where)
+    user_file = next(
+        (file[0].resolve() for file in files if chosen.user_name in _merged([file], "user")), None
+    )
+    return replace(chosen, user_file=user_file)
+
+
+def context_in(content: bytes, source: str) -> KubeContext:
+    """The current context of a kubeconfig that is not a file."""
+    document = _document(content, source)
+    contexts, clusters, users = (
+        _merged([(source, document)], each) for each in ("context", "cluster", "user")
+    )
+    if (name := str(document.get("current-context") or "")) not in contexts:
+        raise ConfigError(f"kubeconfig {source} needs a current-context that is one of its contexts")
+    return _chosen(name, contexts[name], clusters, users, source)
+
+
+def _chosen(name: str, context: Json, clusters: Json, users: Json, where: str) -> KubeContext:
     origin = f"context {name!r} of {where}" if name else f"the unnamed context of {where}"
-    cluster, user = contexts[name].get("cluster", ""), contexts[name].get("user", "")
+    cluster, user = context.get("cluster", ""), context.get("user", "")
     if cluster not in clusters:
         raise ConfigError(
             f"{origin} names cluster {cluster!r}, which is not defined: add it under `clusters`"
         )
     if user and user not in users:
         raise ConfigError(f"{origin} names user {user!r}, who is not defined: add it under `users`")
-    user_file = next((file[0].resolve() for file in files if user in _merged([file], "user")), None)
-    namespace = contexts[name].get("namespace", "default")
-    return KubeContext(origin, clusters[cluster], users.get(user, {}), namespace, user_file, user)
+    namespace = context.get("namespace", "default")
+    return KubeContext(origin, clusters[cluster], users.get(user, {}), namespace, user_name=user)
 
 
 def read_user(path: Path, name: str) -> Json:
@@ -180,6 +201,10 @@ def _read(path: Path) -> Json:
     except OSError as error:
         fix = "give --kubeconfig one readable file, or list several in KUBECONFIG"
         raise ConfigError(f"cannot read kubeconfig {path}: {error.strerror}; {fix}") from None
+    return _document(content, path)
+
+
+def _document(content: bytes, path: Path | str) -> Json:
     try:
         document = _decode(content)
     except Excessive as error:
@@ -208,7 +233,7 @@ def _decode(content: bytes) -> Any:
         return next(yaml.load_all(content, _TextLoader), None)
 
 
-def _merged(files: list[tuple[Path, Json]], section: str) -> dict[str, Json]:
+def _merged(files: Sequence[tuple[Path | str, Json]], section: str) -> dict[str, Json]:
     """The entries of a section, by name. The first file to define a name wins, with no merging."""
     merged: dict[str, Json] = {}
     for path, document in files:
@@ -223,7 +248,7 @@ def _merged(files: list[tuple[Path, Json]], section: str) -> dict[str, Json]:
     return merged
 
 
-def _checked(entry: object, path: Path, what: str) -> Json:
+def _checked(entry: object, path: Path | str, what: str) -> Json:
     if not isinstance(entry, dict):
         raise ConfigError(f"kubeconfig {path}: {what} must be a map")
     entry = {key: value for key, value in entry.items() if value not in (None, "")}

@@ -1,0 +1,157 @@
+"""The step of a pass on the hub, and the steps of an operation on one cluster."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from longwatch import Context, OperationStates, StepFailed
+from longwatch.controllers.fleet.model import FLEET_ROLLOUT, FleetRollout, State
+from longwatch.controllers.fleet.rules import member, waves
+from longwatch.controllers.fleet.rules.member import Soak, Written
+from longwatch.controllers.fleet.rules.waves import Target
+from longwatch.kube import (
+    CLUSTER_PROFILE,
+    CLUSTER_PROFILE_V1ALPHA2,
+    NODE,
+    Json,
+    KindMissing,
+    Kube,
+    OutOfScope,
+    Selector,
+    parse_duration,
+    set_condition,
+)
+
+COMPLETE = "complete"
+# A soak looks again whenever a node changes, so it rests for a second after listing this many.
+_NODES_PER_SECOND_OF_REST = 100
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`wanted` is None if that is not known."""
+
+    state: State
+    message: str
+    wanted: dict[str, Target] | None = None
+
+
+async def list_profiles(kube: Kube, namespace: str | None) -> list[Json]:
+    try:
+        return await kube.list(CLUSTER_PROFILE_V1ALPHA2, namespace, metadata_only=True)
+    except KindMissing:
+        return await kube.list(CLUSTER_PROFILE, namespace, metadata_only=True)
+
+
+async def advance(ctx: Context, states: OperationStates) -> Plan | None:
+    """Record what is done before anything more is wanted, so that the run outlives Temporal's data."""
+    fleet = await ctx.kube.get(FLEET_ROLLOUT, ctx.name, ctx.namespace, model=FleetRollout)
+    if not fleet or fleet.metadata.deletion_timestamp:
+        return None
+    profiles, stored, wanted = await list_profiles(ctx.kube, ctx.namespace), fleet.status, None
+    try:
+        ctx.cluster(ctx.key)  # This only checks that the namespace is served.
+        if not waves.current_run(fleet) and not (states.running or states.failed or states.waiting):
+            fleet = fleet.model_copy(update={"status": waves.begin_again(fleet)})
+        if waves.current_run(fleet):
+            status, wanted = waves.advance(fleet, profiles, states)
+        else:
+            waves.sort_into_waves(fleet, profiles)
+            message = "The template has changed, so the earlier run is being cancelled."
+            status, wanted = stored.model_copy(update={"state": "running", "message": message}), {}
+    except (ValueError, OutOfScope) as error:
+        status = stored.model_copy(update={"state": "invalid", "message": str(error)})
+    generation, reason = fleet.metadata.generation, status.state.title().replace("-", "")
+    is_ready, now = status.state == "complete", datetime.now(UTC)
+    ready = set_condition(
+        stored.conditions, "Ready", is_ready, reason, status.message, now=now, observed_generation=generation
+    )
+    new = status.model_dump(mode="json", by_alias=True) | {
+        "observedGeneration": generation,
+        "conditions": ready,
+    }
+    if new != stored.model_dump(mode="json", by_alias=True):
+        version = fleet.metadata.resource_version
+        await ctx.kube.patch(
+            FLEET_ROLLOUT,
+            ctx.name,
+            ctx.namespace,
+            {"status": new},
+            subresource="status",
+            resource_version=version,
+        )
+    if status.state in ("invalid", "waiting"):
+        await ctx.fault(fleet, "SpecInvalid" if wanted is None else "WaveEmpty", status.message)
+    return Plan(status.state, status.message, wanted)
+
+
+async def deliver(ctx: Context, target: Target) -> Written | None:
+    """A cluster can be out of reach for long, so each attempt asks whether the run is still going."""
+    cluster = ctx.cluster(f"{ctx.namespace}/{target.cluster}")
+    fleet = await ctx.kube.get(FLEET_ROLLOUT, ctx.name, ctx.namespace, model=FleetRollout)
+    if not fleet or not waves.wave_of(fleet, target) or fleet.status.state == "halted":
+        ctx.waiting_for("the FleetRollout, which has changed, has halted or is invalid")
+        return None
+    template, owner = fleet.spec.template, member.owner_of(await ctx.kube.cluster_uid(), ctx.key)
+    with _final():
+        kind, name = member.check_template(template), template["metadata"]["name"]
+        body = member.manifest(template, owner, await cluster.get(kind, name, metadata_only=True))
+    metadata = (await cluster.apply(kind, body))["metadata"]
+    return Written(kind, name, metadata["uid"], metadata["generation"], bool(metadata.get("finalizers")))
+
+
+async def ended(ctx: Context, target: Target, written: Written) -> str:
+    """Returns "complete", or why the rollout has halted. Empty while it goes on."""
+    cluster, obj = await _object(ctx, target, written)
+    with _final():
+        if member.is_complete(obj):
+            return COMPLETE
+    ctx.waiting_for(member.progress(obj))
+    erroring = {f"{written.kind.group}/status_{written.name}": "erroring"}
+    return member.halt(obj, await cluster.list(NODE, labels=erroring, metadata_only=True))
+
+
+async def recovered(ctx: Context, target: Target, written: Written) -> bool:
+    return await ended(ctx, target, written) in ("", COMPLETE)
+
+
+async def begin_soak(ctx: Context, target: Target, written: Written) -> Soak | None:
+    fleet = await ctx.kube.get(FLEET_ROLLOUT, ctx.name, ctx.namespace, model=FleetRollout)
+    if not (wave := fleet and waves.wave_of(fleet, target)):
+        ctx.waiting_for("the FleetRollout, which has changed or is invalid")
+        return None
+    seconds = parse_duration(wave.soak).total_seconds()
+    return member.begin_soak(seconds, await _nodes(ctx, target, written) if seconds else [])
+
+
+async def is_healthy(ctx: Context, target: Target, written: Written, soak: Soak, keep_waiting: bool) -> bool:
+    nodes = await _nodes(ctx, target, written)
+    with _final():
+        member.check_healthy(soak, written.kind, nodes)
+    if keep_waiting:
+        ctx.waiting_for("the soak to end")
+        await asyncio.sleep(len(nodes) / _NODES_PER_SECOND_OF_REST)
+    return not keep_waiting
+
+
+async def _object(ctx: Context, target: Target, written: Written) -> tuple[Kube, Json]:
+    cluster = ctx.cluster(f"{ctx.namespace}/{target.cluster}")
+    obj = await cluster.get(written.kind, written.name)
+    with _final():
+        return cluster, member.check_unchanged(obj, written)
+
+
+async def _nodes(ctx: Context, target: Target, written: Written) -> list[Json]:
+    cluster, obj = await _object(ctx, target, written)
+    return await cluster.list(NODE, labels=Selector.parse(obj["spec"].get("nodeSelectors") or {}))
+
+
+@contextmanager
+def _final() -> Iterator[None]:
+    """What the rules refuse fails the operation at once."""
+    try:
+        yield
+    except ValueError as error:
+        raise StepFailed(str(error)) from None

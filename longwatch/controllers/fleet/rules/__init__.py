@@ -1,0 +1,1 @@
+"""The decisions of `fleet`, as pure functions."""
