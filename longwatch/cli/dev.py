@@ -53,9 +53,8 @@ def dev(controllers: str, crds: Path | None, clusters: int, **logging: str) -> N
     with suppress(KeyboardInterrupt), ExitStack() as running:
         hub = running.enter_context(playground(crds, aws=aws))
         members = running.enter_context(members_of(hub, clusters, crds))
-        listed = "".join(
-            f"\n\nMember {name}\n  export KUBECONFIG={one.kubeconfig}" for name, one in members.items()
-        )
+        listed = "".join(f"\n  {name}  {member.kubeconfig}" for name, member in members.items())
+        listed = listed and f"\n\nThe members' kubeconfigs:\n{listed}"
         click.echo(f"\n{directions(hub, aws=aws)}{listed}\n\nCtrl-C stops everything.\n")
         for member in members.values() if "fleet" in names else ():
             serve(member, controllers="rollout", rollout_agent_image="registry.example.com/agent:1.0.0")

@@ -36,7 +36,7 @@ _KEPT_WHILE_UNUSED = 120.0
 _ORDINARY = (NotFound, Conflict, Invalid, Expired)
 
 _ERRORS = Counter(
-    "longwatch_cluster_errors", "Requests to another cluster that it did not serve.", ["cluster"]
+    "longwatch_cluster_errors", "Requests to another cluster that it did not serve.", ["profile"]
 )
 
 

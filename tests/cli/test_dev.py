@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import asynccontextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -12,6 +13,7 @@ import pytest
 
 from longwatch.process.children import Child, run
 from longwatch.testing import eventually
+from tests.support.processes import ROOT
 
 USERS_CONTROLLER = """
 import os
@@ -51,11 +53,9 @@ def users_env(tmp_path):
     )
 
 
-@pytest.mark.server
-@pytest.mark.slow
-async def test_it_serves_built_in_and_users_controllers_apart_from_the_users_settings(tmp_path, users_env):
-    (tmp_path / "greet.py").write_text(USERS_CONTROLLER)
-    flags = ["--controllers", "cloudmap,greet:controller", "--greeting", "hej"]
+@asynccontextmanager
+async def running(tmp_path, users_env, *flags):
+    """Gives a function that runs a command in a shell where the printed lines were pasted."""
     log = tmp_path / "log"
     with (
         log.open("w") as output,
@@ -75,10 +75,27 @@ async def test_it_serves_built_in_and_users_controllers_apart_from_the_users_set
         async def shell(command):
             env = users_env | {"HOME": str(tmp_path), "PATH": os.defpath}
             result = await asyncio.to_thread(
-                run, ["/bin/sh", "-ec", f"{pasted}\n{command}"], env=env, timeout=60
+                run, ["/bin/sh", "-ec", f"{pasted}\n{command}"], env=env, timeout=180
             )
             assert result.returncode == 0, result.stderr
             return result.stdout
+
+        yield shell
+        dev.send_signal(signal.SIGINT)
+        assert await asyncio.to_thread(dev.wait, 60) == 0
+    assert '"stopped"' in log.read_text()
+    assert "Traceback" not in log.read_text()
+    assert not Path(re.search(r"Kubeconfig +(\S+)", printed)[1]).parent.exists()
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", urlsplit(re.search(r"Web UI +(\S+)", printed)[1]).port))
+
+
+@pytest.mark.server
+@pytest.mark.slow
+async def test_it_serves_built_in_and_users_controllers_apart_from_the_users_settings(tmp_path, users_env):
+    (tmp_path / "greet.py").write_text(USERS_CONTROLLER)
+    flags = ["--controllers", "cloudmap,greet:controller", "--greeting", "hej"]
+    async with running(tmp_path, users_env, *flags) as shell:
 
         async def greeted():
             nodes = await shell("kubectl get nodes -l greeting=hej,key=local -o name")
@@ -90,13 +107,19 @@ async def test_it_serves_built_in_and_users_controllers_apart_from_the_users_set
         listing = "import boto3; print(boto3.client('servicediscovery').list_namespaces()['Namespaces'])"
         assert "'longwatch.local'" in await shell(f'{sys.executable} -c "{listing}"')
 
-        dev.send_signal(signal.SIGINT)
-        assert await asyncio.to_thread(dev.wait, 60) == 0
-    assert '"stopped"' in log.read_text()
-    assert "Traceback" not in log.read_text()
-    assert not Path(re.search(r"Kubeconfig +(\S+)", printed)[1]).parent.exists()
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection(("127.0.0.1", urlsplit(re.search(r"Web UI +(\S+)", printed)[1]).port))
+
+@pytest.mark.server
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+async def test_the_example_of_a_fleet_runs_on_its_members(tmp_path, users_env):
+    async with running(tmp_path, users_env, "--controllers", "fleet", "--clusters", "2") as shell:
+        await shell(f"kubectl apply -f {ROOT}/examples/manifests/fleet.yaml")
+        waiting = "--for=jsonpath={.status.state}=awaiting-approval --timeout=3m"
+        await shell(f"kubectl wait -n fleet fleetrollout/kernel {waiting}")
+        assert "member-2" in await shell("longwatch fleet approve kernel -n fleet")
+        assert "2/2 clusters done" in await shell("longwatch fleet status kernel -n fleet --watch")
+        kubeconfig = re.search(r"member-2 +(\S+)", (tmp_path / "log").read_text())[1]
+        assert "3/3" in await shell(f"kubectl --kubeconfig {kubeconfig} get nodewright kernel -o yaml")
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,8 @@ async def test_a_providers_plugin_gets_the_profiles_configuration(hub, members, 
     await hub.kube.patch(CLUSTER_PROFILE, "east", hub.namespace, status, subresource="status")
     (tmp_path / "east").write_text(east.stack.token)
     program = (
-        "import json, os, sys; name = json.loads(os.environ['KUBERNETES_EXEC_INFO'])['spec']['cluster']['config'];"
+        "import json, os, sys;"
+        "name = json.loads(os.environ['KUBERNETES_EXEC_INFO'])['spec']['cluster']['config'];"
         "print(json.dumps({'status': {'token': open(sys.argv[1] + '/' + name['clusterName']).read()}}))"
     )
     plugin = {

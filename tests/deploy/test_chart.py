@@ -76,6 +76,18 @@ def test_rollouts_role_is_in_the_namespace_that_its_flag_names(stack, flags):
     }
 
 
+@pytest.mark.parametrize("given", [["east", 123], "east, 123"])
+def test_only_the_worker_reads_secrets_and_only_in_the_cluster_namespaces(stack, given):
+    manifests = render(stack, controllers=["fleet"], flags={"cluster-namespaces": given})
+    assert grants(manifests) == grants(
+        documents(rbac("--controllers=fleet", "--cluster-namespaces=east,123"))
+    )
+    own = [m for m in manifests if m["metadata"]["labels"].get("app.kubernetes.io/component") == "worker"]
+    on_secrets = {(namespace, "", "secrets", None, "get") for namespace in ("east", "123")}
+    assert {grant for grant in grants(manifests) if "secrets" in grant} == on_secrets
+    assert not on_secrets & grants([m for m in manifests if m not in own])
+
+
 def test_the_replay_hook_runs_like_a_worker_and_no_service_selects_it(stack):
     assert not of_kind(render(stack), "Job")
     temporal = {"address": "temporal:7233", "plugins": ["a:b", "c.d:e"], "tls": {"caSecret": {"name": "ca"}}}
@@ -201,6 +213,7 @@ def test_the_service_monitor_finds_the_service_and_a_network_policy_with_no_peer
             {"controllers": ["rollout"], "flags": {"rollout-agent-image": "a:1"}, "namespaces": ["a"]},
             "a drain must see every pod",
         ),
+        ({"controllers": ["fleet"]}, "flags.cluster-namespaces"),
         ({"image": {}}, "set image.repository"),
         ({"temporal": {"embedded": {"enabled": False}}}, "set temporal.address"),
         ({"temporal": {"address": "a:1", "addressSecret": {"name": "a"}}}, "not both"),

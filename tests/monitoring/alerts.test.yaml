@@ -219,3 +219,17 @@ tests:
             exp_annotations:
               summary: Events wait over a minute for a pass.
               description: surge is behind. There may be too few workers.
+
+  - name: a cluster that is out of reach for long, and one that soon comes back
+    interval: 1m
+    input_series:
+      - {series: 'longwatch_cluster_errors_total{job="longwatch-metrics", profile="fleet/east"}', values: 0+2x30}
+      - {series: 'longwatch_cluster_errors_total{job="longwatch-metrics", profile="fleet/west"}', values: 0+2x5 10+0x25}
+    alert_rule_test:
+      - alertname: LongwatchClusterUnreachable
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: longwatch-metrics, profile: fleet/east}
+            exp_annotations:
+              summary: Another cluster does not serve the workers' requests, so its work stands still.
+              description: The cluster is fleet/east. `longwatch fleet status` and the workers' log show the cause.

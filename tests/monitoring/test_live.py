@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from longwatch.kube import CONFIG_MAP
+from longwatch.kube import CLUSTER_PROFILE, CONFIG_MAP
 from longwatch.testing import eventually
+from tests.controllers.fleet.hub import Hub, wave
 from tests.controllers.rollout.fleet import Fleet, fail
 from tests.controllers.rollout.history import NODEWRIGHT, SKYHOOK
 from tests.deploy.test_chart import of_kind, render
@@ -35,7 +36,11 @@ async def test_every_query_finds_its_series_and_real_trouble_raises_its_alerts(
     await add_a_nodewright(kube, fleet)
     await wish(kube, namespace, a="idle", b="failing", c="stalled", d="operating")
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in fleet.settings.items()]
-    flags.append("--controllers=rollout,tests.monitoring.monitored:moods")
+    flags += [
+        "--controllers=rollout,fleet,tests.monitoring.monitored:moods",
+        f"--cluster-namespaces={namespace}",
+    ]
+    await add_a_cluster_with_no_credentials(kube, namespace)
     watcher, worker = (
         processes.spawn(half, *flags, f"--metrics-bind-address=127.0.0.1:{ports[half]}")
         for half in ("watcher", "worker")
@@ -59,6 +64,7 @@ async def test_every_query_finds_its_series_and_real_trouble_raises_its_alerts(
         scraped_ports=[ports["watcher"], ports["worker"]],
     ) as prometheus:
         trouble = {"KeysFailing", "KeysStalled", "OperationsFailed", "RolloutHalted", "RolloutNodesErroring"}
+        trouble.add("ClusterUnreachable")
         await eventually(lambda: raises_only(prometheus, trouble), PATIENCE)
         await eventually(lambda: check_rules(prometheus, rules["spec"]["groups"][0]["rules"]))
         await eventually(lambda: check_dashboard(prometheus, variables))
@@ -70,7 +76,14 @@ async def test_every_query_finds_its_series_and_real_trouble_raises_its_alerts(
         trouble = trouble - {"RolloutHalted", "RolloutNodesErroring"} | {"NoWorker"}
         await eventually(lambda: raises_only(prometheus, trouble))
         await watcher.kill()
-        await eventually(lambda: raises_only(prometheus, {"NoWorker", "NoWatcher"}))
+        # A rate stays above zero for the length of its window.
+        await eventually(lambda: raises_only(prometheus, {"NoWorker", "NoWatcher", "ClusterUnreachable"}))
+
+
+async def add_a_cluster_with_no_credentials(kube, namespace):
+    metadata = {"name": "east", "namespace": namespace, "labels": {"env": "prod"}}
+    await kube.create(CLUSTER_PROFILE, {"metadata": metadata, "spec": {"clusterManager": {"name": "test"}}})
+    await Hub(kube, namespace, None, None).create(wave("prod"))
 
 
 async def add_a_nodewright(kube, fleet):

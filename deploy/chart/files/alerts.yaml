@@ -108,6 +108,14 @@ groups:
           summary: A rollout's packages keep failing on some nodes, which may hold up the rest.
           description: "Erroring nodes of {{ $labels.skyhook_name }}{{ $labels.nodewright_name }}: {{ $value }}."
 
+      - alert: LongwatchClusterUnreachable
+        expr: max by (namespace, job, profile) (rate(longwatch_cluster_errors_total{job="longwatch-metrics"}[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Another cluster does not serve the workers' requests, so its work stands still.
+          description: The cluster is {{ $labels.profile }}. `longwatch fleet status` and the workers' log show the cause.
+
       # The alerts on keys and operations are silent in these cases. NaN is the only value that is not >= 0.
       - alert: LongwatchStatesUnknown
         expr: >-

@@ -67,7 +67,8 @@ def test_no_wave_starts_early_and_no_limit_is_passed(seed):
         if status.state == "complete" and turn >= 20:
             break
         if failed and rng.random() < 0.3:
-            running[item := failed.popitem()[0]] = wanted[item]
+            item, _ = failed.popitem()
+            running[item] = wanted[item]
         elif running:
             target = running.pop(item := rng.choice(sorted(running)))
             if rng.random() < 0.2:
