@@ -1,4 +1,4 @@
-"""Runs the `temporal` commands of docs/temporal-cli.md, in order, with only the instance changed."""
+"""Runs the `temporal` commands of docs/reference/temporal-cli.md, in order, with only the instance changed."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ from tests.support.processes import ROOT
 
 
 async def test_each_command_does_what_the_page_says(stack, kube, harness, namespace):
-    page = (ROOT / "docs/temporal-cli.md").read_text()
+    page = (ROOT / "docs/reference/temporal-cli.md").read_text()
     commands = re.findall(r"(?:^|`)temporal ([a-z][^`\n]+)", page, re.MULTILINE)
     node = namespace
 
@@ -71,5 +71,5 @@ async def test_each_command_does_what_the_page_says(stack, kube, harness, namesp
 
 
 def test_tctl_is_told_to_list_more_than_its_first_ten():
-    page = (ROOT / "docs/temporal-cli.md").read_text()
+    page = (ROOT / "docs/reference/temporal-cli.md").read_text()
     assert re.findall(r"`tctl workflow (list\w*) ", page) == ["listall"]

@@ -26,7 +26,8 @@ from longwatch.testing import eventually
 from tests.controllers.surge.objects import deployment
 from tests.support.processes import ROOT
 
-DEPLOYING = (ROOT / "docs" / "deploying.md").read_text()
+INSTALLING = (ROOT / "docs/run/install.md").read_text()
+UNINSTALLING = (ROOT / "docs/run/uninstall.md").read_text()
 THEIRS = "example.com/theirs"
 
 
@@ -34,7 +35,7 @@ THEIRS = "example.com/theirs"
     "command", [serve.run, serve.watcher, serve.worker], ids=lambda command: command.name
 )
 def test_the_reference_has_every_flag_with_its_variable_and_default(command):
-    page = (ROOT / "docs" / "flags.md").read_text()
+    page = (ROOT / "docs/reference/flags.md").read_text()
     rows = re.findall(r"^\| `(--[\w-]+)` \| `(\w+)` \| (?:`(.*?)` \|)?", page, re.MULTILINE)
     rows = [row for row in rows if command is serve.run or row[0] != "--embedded-temporal"]
     # The controllers' own flags never reach the command's function.
@@ -43,7 +44,7 @@ def test_the_reference_has_every_flag_with_its_variable_and_default(command):
 
 
 def test_every_flag_of_rbac_is_documented():
-    rows = "".join(re.findall(r"^\| `--.*?\|", DEPLOYING, re.MULTILINE))
+    rows = "".join(re.findall(r"^\| `--.*?\|", INSTALLING, re.MULTILINE))
     assert set(re.findall(r"--[\w-]+", rows)) == {f.opts[0] for f in rbac.rbac.params if f.expose_value}
 
 
@@ -101,11 +102,10 @@ async def test_the_pages_commands_install_it_and_then_leave_nothing_of_ours_in_t
     operation = operation_id("longwatch", "UpdateNode", "kernel/node-1")
     await harness.client.start_workflow("longwatch.rollout.UpdateNode", id=operation, task_queue="longwatch")
     await record_change(harness.client, "longwatch", SUSPEND, "surge", "")
-    installing, uninstalling = DEPLOYING.split("## Uninstalling")
-    await follow(installing)
+    await follow(INSTALLING)
     assert len(await kube.list(DEPLOYMENT, "longwatch")) == 2
 
-    said = (await follow(uninstalling)).splitlines()
+    said = (await follow(UNINSTALLING)).splitlines()
     assert f"Deployment {namespace}/web was 2" in said
     assert not await kube.list(DEPLOYMENT, "longwatch")
     for kind in leftovers:

@@ -21,7 +21,9 @@ def unmentioned(names, text):
     return [name for name in names if not name.startswith("_") and not re.search(rf"\b{name}\b", code)]
 
 
-@pytest.mark.parametrize("name", ["tutorial.md", "writing-controllers.md", "plugin.md", "postgres.md"])
+@pytest.mark.parametrize(
+    "name", ["start/tutorial.md", "write/passes.md", "write/steps.md", "write/plugin.md", "write/postgres.md"]
+)
 def test_every_python_block_is_taken_from_an_example(name):
     sources = [path.read_text() for path in (ROOT / "examples").rglob("*.py")]
     blocks = re.findall(r"```python\n(.*?)```", page(name), re.S)
@@ -30,17 +32,27 @@ def test_every_python_block_is_taken_from_an_example(name):
 
 
 def test_the_tutorial_shows_the_whole_of_hello():
-    assert (ROOT / "examples/hello.py").read_text() in page("tutorial.md")
+    assert (ROOT / "examples/hello.py").read_text() in page("start/tutorial.md")
 
 
-@pytest.mark.parametrize("public", [Controller, Watch, Cache, Context, KeyWorkflow, Harness])
-def test_the_reference_names_every_public_member(public):
+@pytest.mark.parametrize(
+    ("public", "name"),
+    [
+        (Controller, "write/passes.md"),
+        (Context, "write/passes.md"),
+        (Watch, "write/watches.md"),
+        (Cache, "write/watches.md"),
+        (KeyWorkflow, "write/steps.md"),
+        (Harness, "write/testing.md"),
+    ],
+)
+def test_the_guide_names_every_public_member(public, name):
     fields = dataclasses.fields(public) if dataclasses.is_dataclass(public) else ()
-    assert unmentioned([*vars(public), *(f.name for f in fields)], page("writing-controllers.md")) == []
+    assert unmentioned([*vars(public), *(f.name for f in fields)], page(name)) == []
 
 
 def test_the_plugins_page_names_every_argument_and_worker_option():
     assert (
-        unmentioned([*inspect.signature(LongwatchPlugin).parameters, *WORKER_OPTIONS], page("plugin.md"))
+        unmentioned([*inspect.signature(LongwatchPlugin).parameters, *WORKER_OPTIONS], page("write/plugin.md"))
         == []
     )

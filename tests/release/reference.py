@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the public signatures and docstrings: `python -m tests.release.reference`."""
+"""Writes docs/reference/api.md from the public signatures and docstrings: `python -m tests.release.reference`."""
 
 import dataclasses
 import inspect
@@ -13,7 +13,7 @@ from longwatch import Controller
 from longwatch.kube import Kind
 from tests.release.surface import MADE_FOR_YOU, MODULES
 
-PAGE = Path(__file__).parents[2] / "docs" / "api.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/api.md"
 
 _WIDTH = 110
 _INTRODUCTION = """# API reference
@@ -71,7 +71,7 @@ def _entry(level, title, signature, value):
 
 def _constant(value):
     if isinstance(value, Controller):
-        return f"The `Controller` that [{value.name}](controllers/{value.name}.md) describes"
+        return f"The `Controller` that [{value.name}](../controllers/{value.name}.md) describes"
     if isinstance(value, Kind):
         return f"The `Kind` of `{value.name}` in `{value.api_version}`"
     return f"`{_type(value)}`".replace("|", r"\|")

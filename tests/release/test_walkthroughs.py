@@ -52,7 +52,7 @@ async def test_the_readmes_commands_work(tmp_path):
 
 
 async def test_the_tutorials_commands_work(tmp_path):
-    dev, *commands = blocks("docs/tutorial.md")
+    dev, *commands = blocks("docs/start/tutorial.md")
     printed = await follow(ROOT / "examples", dev, commands, tmp_path / "log")
     wanted = [
         "Hello, world!",
@@ -67,7 +67,7 @@ async def test_the_commands_of_the_controllers_pages_work(tmp_path):
     # Not intent's, whose planner runs until it is interrupted.
     pages = [f"docs/controllers/{name}.md" for name in ("skyhook", "clusterprofile", "surge", "cordon")]
     commands = [block for page in pages for block in blocks(page, "Try it")]
-    commands += blocks("docs/operating.md") + blocks("docs/local-stack.md")
+    commands += blocks("docs/run/troubleshooting.md") + blocks("docs/reference/local-stack.md")
     printed = await follow(ROOT, "longwatch dev --cooldown 10s", commands, tmp_path / "log")
     wanted = ["NodesMatched", "create ClusterProfile fleet/", " drained", "Surged", "node-1 is resumed"]
     assert [text for text in wanted if text not in printed] == []
