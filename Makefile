@@ -12,7 +12,7 @@ UPSTREAM ?= ../shared/upstream
 PARALLEL := -n auto --dist worksteal
 APART := browser or install or nodes or record or soak
 
-.PHONY: test test-quick test-slow test-upstream-crds test-ui test-install test-nodes test-postgres lint demo soak bench histories
+.PHONY: test test-quick test-slow test-upstream-crds test-ui test-install test-nodes test-postgres lint docs demo soak bench histories
 
 test: lint
 	$(BIN)/pytest $(PARALLEL) $(TEST_FLAGS)
@@ -52,6 +52,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
 
 demo: .venv/installed-demo
 	$(BIN)/longwatch demo $(DEMO_FLAGS)
