@@ -41,7 +41,7 @@ from longwatch.watcher import DEFAULT_RESYNC, Watcher
 from longwatch.watching.wakeups import Wakeups
 from longwatch.workflows.key.workflow import workflow_class
 
-# What `longwatch worker` passes to Temporal's Worker. docs/plugin.md gives the reasons.
+# What `longwatch worker` passes to Temporal's Worker. docs/write/plugin.md gives the reasons.
 WORKER_OPTIONS: dict[str, Any] = {
     "sticky_queue_schedule_to_start_timeout": timedelta(seconds=1),
     "graceful_shutdown_timeout": timedelta(seconds=20),

@@ -36,7 +36,7 @@ temporal:
     clientSecret: {name: ""}
   # The module:name of your own codec, interceptors or tracing, which must be in the image.
   plugins: []
-  # One pod that runs the watcher, the worker and a Temporal server on SQLite. Read docs/embedded-temporal.md.
+  # One pod that runs the watcher, the worker and a Temporal server on SQLite. Read docs/run/embedded-temporal.md.
   # The pod takes the values under `worker`, with at most one replica, and none of those under `watcher`.
   embedded:
     # auto is on when no address is set. With false, a missing address is an error.

@@ -29,7 +29,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 def test_the_pages_model_gives_a_crd(run, tmp_path):
-    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/starting-a-project.md").read_text(), re.S)[1]
+    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/start/new-project.md").read_text(), re.S)[1]
     (tmp_path / "shop.py").write_text(source)
     code, output = run("crd", "shop:Pool")
     assert code == 0, output

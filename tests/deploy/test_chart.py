@@ -40,7 +40,7 @@ def test_the_chart_passes_helm_lint(stack, values):
 def test_the_charts_rights_are_those_that_the_controllers_declare():
     written = (CHART / "files" / "rights.yaml").read_text()
     assert written == rbac("--controllers", "all,rollout", "--helm-values"), f"run: {REGENERATE}"
-    assert REGENERATE in (ROOT / "docs" / "deploying.md").read_text()
+    assert REGENERATE in (ROOT / "docs/run/install.md").read_text()
 
 
 def test_the_chart_has_the_version_of_the_package():

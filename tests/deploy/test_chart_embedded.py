@@ -15,7 +15,7 @@ from tests.deploy.test_docs import follow  # noqa: F401
 from tests.support.processes import ROOT
 
 CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
-PAGE = (ROOT / "docs" / "embedded-temporal.md").read_text()
+PAGE = (ROOT / "docs/run/embedded-temporal.md").read_text()
 
 
 def test_one_pod_has_a_volume_and_the_rights_of_run(stack):

@@ -22,7 +22,7 @@ def test_the_rules_pass_their_unit_tests():
 
 
 def test_every_alert_is_documented_and_has_a_unit_test_in_which_it_fires():
-    page = (ROOT / "docs" / "monitoring.md").read_text()
+    page = (ROOT / "docs/run/monitoring.md").read_text()
     assert re.findall(r"^\| `(Longwatch\w+)` \| (warning|critical) \|", page, re.MULTILINE) == [
         (name, rule["labels"]["severity"]) for name, rule in ALERTS.items()
     ]

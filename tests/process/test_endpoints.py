@@ -19,7 +19,7 @@ from tests.deploy.helpers import fetch, readiness, serving
 from tests.support.processes import ROOT
 from tests.support.proxy import Proxy
 
-MONITORING = ROOT / "docs" / "monitoring.md"
+MONITORING = ROOT / "docs/run/monitoring.md"
 # The metrics of surge and of operations have tests of their own, since cordon has none of them.
 OURS = "longwatch_(?!surge_|operation|open_operations)"
 # The tests in tests/watching see the last four move.

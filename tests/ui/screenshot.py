@@ -1,4 +1,4 @@
-"""Regenerates docs/web-ui.png: `.venv/bin/python -m tests.ui.screenshot`."""
+"""Regenerates docs/images/web-ui.png: `.venv/bin/python -m tests.ui.screenshot`."""
 
 import asyncio
 import base64
@@ -61,7 +61,7 @@ async def photograph(page, url):
     images = {name: "data:image/png;base64," + base64.b64encode(png).decode() for name, png in shots.items()}
     await page.goto("about:blank")
     await page.set_content(_LAYOUT.format(**images))
-    await page.locator("main").screenshot(path=ROOT / "docs/web-ui.png")
+    await page.locator("main").screenshot(path=ROOT / "docs/images/web-ui.png")
 
 
 async def main(stack):

@@ -1,4 +1,4 @@
-"""Regenerates docs/node-timeline.png: `.venv/bin/python -m tests.ui.timeline`."""
+"""Regenerates docs/images/node-timeline.png: `.venv/bin/python -m tests.ui.timeline`."""
 
 import asyncio
 import base64
@@ -61,7 +61,7 @@ async def photograph(page, url):
     shots = [base64.b64encode(await page.screenshot(clip=clip)).decode() for clip in clips]
     await page.goto("about:blank")
     await page.set_content(_LAYOUT.format(*shots))
-    await page.locator("main").screenshot(path=ROOT / "docs/node-timeline.png")
+    await page.locator("main").screenshot(path=ROOT / "docs/images/node-timeline.png")
 
 
 async def main(stack):

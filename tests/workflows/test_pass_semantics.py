@@ -85,7 +85,7 @@ async def test_a_conflict_after_a_sleep_fails_the_pass_instead_of_repeating_the_
     first = (await script.status("ticket", state="idle"))["recent"][-1]
     assert (first["outcome"], first["restarts"]) == ("failed", 0)
     assert "has been modified" in first["message"]
-    assert "docs/operations.md" in first["message"]
+    assert "docs/write/operations.md" in first["message"]
     assert done == ["open", "open", "resize"]
 
 

@@ -68,7 +68,7 @@ async def test_a_conflict_never_repeats_a_sleep_or_a_call_within_one_pass(wait, 
     verdict = await key.run(reconcile)
     assert (verdict.outcome, key.log.count("patch")) == ("failed", 1)
     assert verdict.message.startswith("409")
-    assert "docs/operations.md" in verdict.message
+    assert "docs/write/operations.md" in verdict.message
 
 
 async def test_batches_go_on_after_a_failed_one_and_the_pass_then_fails():
@@ -256,7 +256,7 @@ async def test_a_pass_whose_results_are_too_large_to_carry_cleans_up_and_fails()
 
     verdict = await key.run(reconcile)
     assert (verdict.outcome, key.log, key.runs) == ("failed", ["look", "look", "release"], 1)
-    assert "docs/operations.md" in verdict.message
+    assert "docs/write/operations.md" in verdict.message
 
 
 async def test_no_step_runs_locally_in_a_run_that_is_about_to_end():

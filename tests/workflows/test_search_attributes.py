@@ -30,7 +30,7 @@ from tests.release.test_replay import CONTROLLERS, FILES, load
 from tests.support.processes import ROOT
 from tests.support.replaying import replay_errors
 
-PAGE = (ROOT / "docs" / "search-attributes.md").read_text()
+PAGE = (ROOT / "docs/run/search-attributes.md").read_text()
 OPEN = "ExecutionStatus = 'Running'"
 
 

@@ -19,7 +19,7 @@ from longwatch.workflows.key.journal import Journal, entry_key
 
 T = TypeVar("T")
 
-USE_AN_OPERATION = "run long or one-time work as an operation (docs/operations.md)"
+USE_AN_OPERATION = "run long or one-time work as an operation (docs/write/operations.md)"
 _TOO_LONG = (
     "the pass's steps outgrow a workflow run, and their results cannot be carried into the next one; "
     f"cap its plans with ctx.batch(), or {USE_AN_OPERATION}"
