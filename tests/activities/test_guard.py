@@ -24,6 +24,7 @@ def guard_of(**request):
     return WriteGuard(StepRequest("key", may_write=True, **request), Effects())
 
 
+@pytest.mark.promise(name="fresh-writes")
 def test_a_short_pause_is_ignored_and_a_long_one_refuses_every_later_write(clock):
     step = guard_of()
     clock.now += 3
@@ -35,6 +36,7 @@ def test_a_short_pause_is_ignored_and_a_long_one_refuses_every_later_write(clock
         step.admit("patch")
 
 
+@pytest.mark.promise(name="fresh-writes")
 def test_a_pause_between_two_local_steps_refuses_the_second_ones_writes(clock):
     with pytest.raises(StalePlan, match="paused"):
         guard_of(planned_at=clock.now - 7, follows=clock.now - 7).admit("patch")

@@ -37,6 +37,7 @@ async def test_a_slow_step_keeps_its_slot_only_while_its_own_controllers_steps_e
     assert await gets_a_ticket("hung", 30)
 
 
+@pytest.mark.promise(name="isolation")
 async def test_a_hung_step_of_a_busy_controller_gives_its_slot_back(gets_a_ticket, monkeypatch):
     monkeypatch.setattr(long_steps, "_EXTRA_SLOT_SECONDS", 0.1)
     assert await gets_a_ticket("busy", 30)

@@ -47,6 +47,7 @@ async def reads_of(kube, namespace, verb):
 
 
 @pytest.mark.parametrize("verb", READS)
+@pytest.mark.promise(name="no-needless-work")
 async def test_a_change_between_the_read_and_the_watch_is_seen_without_a_list(
     api, kube, namespace, watches, verb
 ):
@@ -70,6 +71,7 @@ async def test_a_wait_does_not_look_again_until_something_changes(api, kube, nam
     await eventually(watches.changed.is_set)
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_a_wait_looks_again_until_a_cached_list_has_the_change_that_woke_it(kube, namespace, watches):
     stale = await reads_of(kube, namespace, "cached list")
     watches.follow(stale)

@@ -25,6 +25,7 @@ def start_copier(api, harness, namespace):
     return start
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_a_settled_key_costs_one_activity_and_no_write(api, start_copier, script, copies):
     await start_copier()
     await copies.want(3, "x")
@@ -37,6 +38,7 @@ async def test_a_settled_key_costs_one_activity_and_no_write(api, start_copier, 
     assert len(api.writes) == writes
 
 
+@pytest.mark.promise(name="isolation")
 async def test_writes_are_concurrent_up_to_a_bound(api, start_copier, copies):
     await start_copier(concurrency=4)
     held = api.hold(verb="write", times=None)
@@ -48,6 +50,7 @@ async def test_writes_are_concurrent_up_to_a_bound(api, start_copier, copies):
     await copies.become(10, "x")
 
 
+@pytest.mark.promise(name="isolation")
 async def test_objects_that_always_fail_stop_neither_the_others_nor_later_batches(
     api, start_copier, script, copies
 ):
@@ -71,6 +74,7 @@ async def test_a_failed_precondition_begins_the_pass_again_without_failing_it(
     assert (first["outcome"], first["write_count"]) == ("done", 3)
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_an_old_plan_starts_no_write_and_the_pass_begins_again_from_the_read(
     api, start_copier, script, copies, monkeypatch
 ):
@@ -109,6 +113,7 @@ async def test_a_function_may_write_for_as_long_as_it_keeps_reading(script, monk
     assert await script.names() == {"a", "early"}
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_read_that_fails_deletes_nothing(api, start_copier, script, copies):
     await start_copier()
     await copies.want(3, "x")
@@ -153,6 +158,7 @@ async def test_a_lasting_fault_is_one_warning_event_and_shows_until_it_is_mended
     await script.status(state="idle", faults=[])
 
 
+@pytest.mark.promise(name="credentials")
 async def test_a_secret_that_does_not_fit_a_model_reaches_neither_the_history_nor_the_log(kube, script):
     class Numbers(BaseModel):
         data: dict[str, int]
@@ -198,6 +204,7 @@ async def test_a_last_pass_keeps_its_record_though_its_own_write_wakes_the_key(s
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="isolation")
 async def test_a_step_that_hangs_does_not_hold_up_a_shutdown_and_the_next_worker_retries(harness, script):
     async def hang(ctx):
         await asyncio.sleep(60)

@@ -77,6 +77,7 @@ class Soaking(KeyWorkflow):
         await self.sleep(timedelta(hours=1))
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_a_long_pass_is_shown_as_running_and_since_when(harness, processes):
     controller = replace(publisher, workflow=Soaking)
     await harness.start(controller, watcher=False)

@@ -20,6 +20,7 @@ from tests.cli.temporal_plugins import CODEC
 from tests.support.procedures import WAIT, WHOLE, Procedure, controller
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_operations_are_read_with_the_codec_and_unknown_without_it(stack, fleet, processes):
     fleet.harness.client = await Client.connect(stack.temporal_address, plugins=[load_plugin(CODEC)])
     await fleet.want("x")
@@ -41,6 +42,7 @@ async def test_operations_are_read_with_the_codec_and_unknown_without_it(stack, 
     assert "--temporal-plugin" in warning
 
 
+@pytest.mark.promise(name="upgrades")
 async def test_replay_names_an_operation_that_would_get_stuck(fleet, harness, monkeypatch):
     await fleet.want("x")
     await fleet.start()
@@ -59,6 +61,7 @@ async def test_replay_names_an_operation_that_would_get_stuck(fleet, harness, mo
     assert await replayed("unpatched") == {key: "ok", operation: "stuck"}
 
 
+@pytest.mark.promise(name="suspension")
 async def test_suspend_all_stops_an_operation_before_its_next_step(fleet, harness, monkeypatch):
     monkeypatch.setattr(suspensions, "LEASE", 0.5)
     await fleet.want("x")
@@ -77,6 +80,7 @@ async def test_suspend_all_stops_an_operation_before_its_next_step(fleet, harnes
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="limits-and-holds")
 async def test_a_restarted_key_keeps_its_operations_within_the_limit_and_can_resume_them(
     fleet, harness, monkeypatch
 ):

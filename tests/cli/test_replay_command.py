@@ -15,6 +15,7 @@ from tests.support.replaying import replay_errors
 RECORDED = ROOT / "tests/release/histories/0.1.0/cordon.1.json"
 
 
+@pytest.mark.promise(name="upgrades")
 async def test_replay_names_each_open_workflow_that_would_get_stuck_and_writes_nothing(
     stack, kube, namespace, harness, processes, tmp_path
 ):

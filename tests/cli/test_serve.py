@@ -26,6 +26,7 @@ async def node(kube, namespace):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_a_worker_killed_during_the_cooldown_is_replaced_by_one_that_runs_the_pass_unprompted(
     kube, harness, processes, namespace, node
 ):

@@ -47,6 +47,7 @@ def get_stuck(kube, namespace, harness, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="honest-status")
 async def test_a_stuck_key_is_shown_with_its_cause_and_the_way_out(get_stuck, harness, processes):
     (key,) = await get_stuck(a="one")
     await harness.stop()
@@ -97,6 +98,7 @@ async def test_steps_changed_under_an_open_workflow_are_named_and_a_rollback_los
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_a_restart_frees_a_stuck_key_and_keeps_its_suspension_and_memory(get_stuck, harness, processes):
     plain, paused, large = await get_stuck(plain="one", paused="two", large="x" * 5000)
     await remote(harness, paused).handle.signal("suspend")
@@ -118,6 +120,7 @@ async def test_a_restart_frees_a_stuck_key_and_keeps_its_suspension_and_memory(g
     assert len((await harness.status(changing, large))["details"]["seen"]) == 1
 
 
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_restarting_a_key_that_answers_keeps_everything_and_a_late_suspension_too(
     kube, namespace, harness
 ):
@@ -141,6 +144,7 @@ async def take_a_task(harness):
     return await harness.client.workflow_service.poll_workflow_task_queue(request)
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_temporal_marks_a_stuck_key_in_listings_until_it_recovers(harness, monkeypatch):
     """The SDK would take a minute over five attempts, so the test fails them itself."""
     client = harness.client
@@ -165,6 +169,7 @@ async def test_temporal_marks_a_stuck_key_in_listings_until_it_recovers(harness,
     assert await why_stuck(client, handle.id) is None
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_a_task_that_keeps_timing_out_is_stuck_and_one_lost_worker_is_not(harness):
     handle = await harness.client.start_workflow(
         "longwatch.puppet",

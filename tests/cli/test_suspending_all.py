@@ -52,6 +52,7 @@ async def become_written(kube, namespace, *names):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="suspension")
 async def test_suspend_all_holds_old_new_and_hand_started_keys_and_resume_all_leaves_one_suspended_by_hand(
     kube, namespace, harness, processes
 ):
@@ -101,6 +102,7 @@ async def test_suspend_all_holds_old_new_and_hand_started_keys_and_resume_all_le
     assert {one["outcome"] for one in status["recent"]} == {"done"}
 
 
+@pytest.mark.promise(name="suspension")
 async def test_a_worker_that_starts_later_obeys_and_a_key_that_is_never_woken_resumes_by_itself(
     kube, namespace, harness
 ):
@@ -125,6 +127,7 @@ class TwoStages(KeyWorkflow):
         await self.write(publish, "last", rereads=True)
 
 
+@pytest.mark.promise(name="suspension")
 async def test_a_pass_under_way_waits_before_its_next_call_even_across_runs_and_repeats_nothing(
     kube, namespace, harness, monkeypatch
 ):
@@ -192,6 +195,7 @@ async def test_the_gate_asks_only_when_its_lease_has_run_out_or_it_is_closed(
     assert list(await read_suspensions(harness.client, harness.instance)) == ["b"]
 
 
+@pytest.mark.promise(name="suspension")
 async def test_a_worker_that_cannot_read_the_record_starts_no_step(stack, kube, namespace):
     # Temporal refuses every request that names no namespace.
     client = await Client.connect(stack.temporal_address, namespace="")

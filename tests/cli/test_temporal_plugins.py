@@ -51,6 +51,7 @@ async def test_with_the_codec_the_commands_read_an_encrypted_instance(failing_ke
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="honest-status")
 async def test_without_the_codec_a_key_is_unknown_and_no_command_gives_an_all_clear(
     failing_key, harness, processes
 ):
@@ -78,6 +79,7 @@ async def test_without_the_codec_a_key_is_unknown_and_no_command_gives_an_all_cl
     assert (await handle.describe()).raw_info.first_run_id == first_run
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_each_wake_up_has_one_trace_that_reaches_its_write_and_payloads_are_encrypted(
     kube, namespace, harness, processes, tmp_path
 ):

@@ -32,6 +32,7 @@ OBJECT = {"ports": [WEB, TLS], "args": ["a", "b"], "data": {"0": "x", "y": {"z":
         ),
     ],
 )
+@pytest.mark.promise(name="bad-input")
 def test_a_path_picks_items_by_position_by_wildcard_or_by_value(paths, kept):
     assert project(OBJECT, field_tree(paths)) == kept
 
@@ -68,6 +69,7 @@ def test_a_prefix_keeps_the_keys_of_one_domain():
         "{.spec}",
     ],
 )
+@pytest.mark.promise(name="bad-input")
 def test_a_path_that_could_never_match_is_refused_and_quoted(path):
     with pytest.raises(ValueError, match="not a field path") as refusal:
         Watch(POD, fields=[path])

@@ -77,6 +77,7 @@ def test_values_that_are_meant_for_a_temporal_service_need_its_address(stack, va
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_the_pages_install_gives_working_controllers_and_its_move_keeps_the_volume(
     stack,
     kube,

@@ -85,6 +85,7 @@ def test_a_right_can_be_limited_to_a_namespace_and_to_names(flags, home, scope):
     }
 
 
+@pytest.mark.promise(name="careful-rollouts")
 def test_rollout_is_not_part_of_all_and_creates_pods_only_in_its_namespace():
     assert "rollout" not in [controller.name for controller in find_controllers("all")]
     found = granted("--rollout-namespace", "stages", controllers="rollout")

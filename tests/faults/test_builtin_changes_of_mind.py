@@ -51,6 +51,7 @@ def lasting(scenario):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_surge_stays_if_its_node_is_cordoned_again_after_the_plan_to_end_it(bench):
     async with played(bench, SurgeScenario, 2) as (scenario, surged):
         cooling = scenario.api.hold(verb="patch", resource="evictionautoscalers/status", after=True)
@@ -95,6 +96,7 @@ async def test_cordon_tells_an_autoscaler_that_replaced_another(bench):
         await scenario.reaches(told)
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_deployment_replaced_in_mid_surge_returns_to_its_own_count(bench):
     async with played(bench, SurgeScenario, 2) as (scenario, _):
         async with between_two_passes(scenario):
@@ -148,6 +150,7 @@ async def test_a_cluster_that_replaced_another_does_not_inherit_its_status(bench
         assert not any(state["ClusterProfile"]["RUN-a"]["status"].values())
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_pod_that_replaced_another_has_its_own_instance_and_gate(cloud_bench):
     async with played(cloud_bench, CloudMapScenario) as (scenario, (_, recorded, gates)):
         async with between_two_passes(scenario):
@@ -172,6 +175,7 @@ async def test_a_virtual_node_forced_away_and_replaced_is_claimed_and_does_not_o
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="clean-up")
 async def test_namespaces_that_hold_the_finalizers_of_surge_and_cloudmap_finish_deleting(cloud_bench):
     async def delete_namespace(kind, stages, held, left):
         async with played(cloud_bench, kind, stages) as (scenario, _):

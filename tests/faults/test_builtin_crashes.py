@@ -32,6 +32,7 @@ async def crash_points(on, scenario, worker):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_cordon_survives_a_crash_after_each_write(bench, worker):  # noqa: F811
     assert await crash_points(bench, CordonScenario, worker) == {
         "patch pods/status",
@@ -40,6 +41,7 @@ async def test_cordon_survives_a_crash_after_each_write(bench, worker):  # noqa:
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_surge_survives_a_crash_after_each_write(bench, worker):  # noqa: F811
     assert await crash_points(bench, SurgeScenario, worker) == {
         *(f"{verb} evictionautoscalers" for verb in ("create", "patch", "delete")),
@@ -51,11 +53,13 @@ async def test_surge_survives_a_crash_after_each_write(bench, worker):  # noqa: 
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_skyhook_survives_a_crash_after_each_write(bench, worker):  # noqa: F811
     assert await crash_points(bench, SkyhookScenario, worker) == {"patch nodes", "create events"}
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_cloudmap_survives_a_crash_after_each_write(cloud_bench, worker):  # noqa: F811
     assert await crash_points(cloud_bench, CloudMapScenario, worker) == {
         "patch virtualnodes",
@@ -69,11 +73,13 @@ async def test_cloudmap_survives_a_crash_after_each_write(cloud_bench, worker): 
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_intent_survives_a_crash_after_each_delivery(bench, worker):  # noqa: F811
     assert await crash_points(bench, IntentScenario, worker) == {"plan_intent", "create events"}
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_clusterprofile_survives_a_crash_after_each_write(bench, worker):  # noqa: F811
     assert await crash_points(bench, ClusterProfileScenario, worker) == {
         *(f"{verb} clusterprofiles" for verb in ("create", "patch", "delete")),

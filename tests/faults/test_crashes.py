@@ -12,6 +12,7 @@ from tests.support.copier import COPY_OF
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="every-change")
 async def test_creates_edits_and_deletes_made_while_the_watcher_was_dead_are_served(
     harness, processes, copies
 ):
@@ -32,6 +33,7 @@ async def test_creates_edits_and_deletes_made_while_the_watcher_was_dead_are_ser
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_one_of_two_watchers_and_one_of_two_workers_die_while_edits_go_on(processes, copies):
     roles = ("watcher", "worker", "watcher", "worker")
     watcher, worker, *_ = await asyncio.gather(*(processes.start(role, *copies.flags) for role in roles))
@@ -56,6 +58,7 @@ async def test_one_of_two_watchers_and_one_of_two_workers_die_while_edits_go_on(
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_frozen_worker_starts_nothing_from_its_old_plan_and_its_late_write_is_put_right(
     api, harness, processes, copies
 ):
@@ -80,6 +83,7 @@ async def test_a_frozen_worker_starts_nothing_from_its_old_plan_and_its_late_wri
     assert [write for write in api.writes if write.json["data"]["text"] == "old"] == [late]
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_objects_wanted_again_between_a_plan_and_its_deletes_stay(api, kube, harness, copies):
     script = copies.script
     await harness.start(script.controller, kubeconfig=api.kubeconfig, namespaces=[script.namespace])

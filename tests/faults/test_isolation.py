@@ -27,6 +27,7 @@ async def copy_is_made(script):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="isolation")
 async def test_hung_steps_starve_neither_other_controllers_nor_their_own(harness, script, monkeypatch):
     release, hanging = asyncio.Event(), set()
 
@@ -55,6 +56,7 @@ async def test_hung_steps_starve_neither_other_controllers_nor_their_own(harness
         assert len(script.seen(name)) == 1
 
 
+@pytest.mark.promise(name="isolation")
 async def test_keys_whose_requests_hang_leave_the_api_server_to_the_others(api, harness, script):
     async def create_many(ctx):
         def create(number):
@@ -76,6 +78,7 @@ async def test_keys_whose_requests_hang_leave_the_api_server_to_the_others(api, 
     held.release()
 
 
+@pytest.mark.promise(name="isolation")
 async def test_a_step_that_exits_fails_only_its_own_pass(script):
     async def leave(_):
         sys.exit("no licence file")
@@ -98,6 +101,7 @@ async def test_a_step_that_exits_fails_only_its_own_pass(script):
     await script.status("healthy", state="idle")
 
 
+@pytest.mark.promise(name="isolation")
 async def test_passes_are_recorded_while_the_log_cannot_be_written(script, monkeypatch):
     async def fail_once(_):
         script.action = None
@@ -115,6 +119,7 @@ async def test_passes_are_recorded_while_the_log_cannot_be_written(script, monke
     assert status["recent"][-1]["message"] == "RuntimeError: the real cause"
 
 
+@pytest.mark.promise(name="isolation")
 async def test_a_step_that_blocks_for_seconds_makes_no_step_run_again(script):
     waiting, blocked = asyncio.Event(), asyncio.Event()
 
@@ -138,6 +143,7 @@ async def test_a_step_that_blocks_for_seconds_makes_no_step_run_again(script):
         assert (record["outcome"], record["write_count"], len(script.seen(name))) == ("done", 1, 1)
 
 
+@pytest.mark.promise(name="isolation")
 async def test_the_plugin_changes_nothing_global_in_its_host(stack, harness, script):
     def settings():
         running = asyncio.get_running_loop()

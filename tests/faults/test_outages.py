@@ -27,6 +27,7 @@ def resident_mib(process):
 
 @pytest.mark.parametrize("server", ["temporal", "kube-apiserver"])
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_a_server_killed_in_mid_pass_delays_it_and_loses_nothing(stack, api, processes, copies, server):
     await processes.start("run", *copies.flags, "--concurrency", "1", "--kubeconfig", api.kubeconfig)
     held = api.hold(verb="write", skip=1)
@@ -41,6 +42,7 @@ async def test_a_server_killed_in_mid_pass_delays_it_and_loses_nothing(stack, ap
 
 @pytest.mark.parametrize("events", [1000, pytest.param(10_000, marks=pytest.mark.soak)])
 @pytest.mark.slow
+@pytest.mark.promise(name="every-change")
 async def test_events_during_a_temporal_outage_take_no_memory_and_all_converges(
     stack, processes, copies, events
 ):
@@ -64,6 +66,7 @@ async def test_events_during_a_temporal_outage_take_no_memory_and_all_converges(
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="fresh-writes")
 async def test_two_clusters_left_on_one_instance_name_write_nothing_into_each_other(
     harness, processes, copies
 ):

@@ -23,6 +23,7 @@ soak = pytest.mark.soak
 
 @soak
 @pytest.mark.timeout(600)
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_200_edits_a_second_for_two_minutes_roll_runs_over_and_the_last_edit_wins(
     processes, script, copies
 ):
@@ -40,6 +41,7 @@ async def test_200_edits_a_second_for_two_minutes_roll_runs_over_and_the_last_ed
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="every-change")
 async def test_wake_ups_that_race_continue_as_new_are_all_counted_and_every_run_replays(script):
     await script.start()
     await script.put()
@@ -68,6 +70,7 @@ async def test_wake_ups_that_race_continue_as_new_are_all_counted_and_every_run_
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="every-change")
 async def test_a_wake_up_that_races_completion_is_never_lost(harness, script):
     async def gone(_):
         return Gone()
@@ -105,6 +108,7 @@ async def end(script, how):
 
 
 @pytest.mark.parametrize("how", ["terminate", "cancel", "reset"])
+@pytest.mark.promise(name="crash-safety")
 async def test_a_workflow_that_someone_ends_comes_back_with_the_next_event(script, how):
     await script.start()
     await script.put(n=1)
@@ -116,6 +120,7 @@ async def test_a_workflow_that_someone_ends_comes_back_with_the_next_event(scrip
 
 
 @pytest.mark.parametrize("how", ["terminate", "cancel"])
+@pytest.mark.promise(name="crash-safety")
 async def test_a_workflow_that_someone_ends_comes_back_at_the_resync_without_an_event(script, how):
     await script.put()
     await script.start(resync=timedelta(seconds=2))
@@ -145,6 +150,7 @@ async def test_a_cancel_in_mid_pass_ends_the_workflow_instead_of_failing_the_pas
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("keys", [40, pytest.param(2000, marks=soak)])
 @pytest.mark.slow
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_cold_worker_takes_over_many_workflows_at_once(
     kube, harness, processes, script, copies, keys
 ):
@@ -171,6 +177,7 @@ async def test_a_cold_worker_takes_over_many_workflows_at_once(
     assert len(cold.lines("pass finished")) <= 2 * keys
 
 
+@pytest.mark.promise(name="isolation")
 async def test_keys_that_fail_for_ever_do_not_starve_healthy_ones_on_two_slots(
     api, processes, script, copies
 ):

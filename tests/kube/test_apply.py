@@ -41,6 +41,7 @@ def container(body):
     return body["spec"]["template"]["spec"]["containers"][0]
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_an_apply_is_sent_only_when_a_value_or_an_owner_differs(proxy, proxied, kube, namespace):
     [owner] = await config_maps(kube, namespace, "owner")
     body = daemon_set(namespace, owner)

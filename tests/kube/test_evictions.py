@@ -31,6 +31,7 @@ async def budget(kube, namespace, name, min_available, app="web"):
     await eventually(counted)
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_a_budget_says_not_yet_until_it_allows_the_eviction(kube, namespace):
     pod = await ready_pod(kube, namespace)
     await budget(kube, namespace, "web", 1)
@@ -50,6 +51,7 @@ async def test_a_budget_says_not_yet_until_it_allows_the_eviction(kube, namespac
     assert [str(write) for write in writes] == [f"create Pod/eviction {namespace}/web-1"]
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_neither_a_dry_run_nor_an_old_uid_evicts_a_pod(kube, namespace):
     await ready_pod(kube, namespace)
     dry, writes, _ = observed(kube, send=False)
@@ -59,6 +61,7 @@ async def test_neither_a_dry_run_nor_an_old_uid_evicts_a_pod(kube, namespace):
     assert not is_terminating(await kube.get(POD, "web-1", namespace))
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_two_budgets_on_one_pod_are_both_named(kube, namespace):
     await ready_pod(kube, namespace)
     for name, app in (("one", "web"), ("other", "db"), ("two", "web")):
@@ -75,6 +78,7 @@ async def test_a_pod_in_a_terminating_namespace_is_waited_for(kube, namespace):
     await kube.patch(POD, "web-1", namespace, {"metadata": {"finalizers": None}})
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_only_an_overloaded_server_is_asked_again(proxy, proxied, namespace):
     cause = {"reason": "DisruptionBudget", "message": "The disruption budget web is still being processed."}
     unprocessed = json.dumps({"kind": "Status", "code": 429, "details": {"causes": [cause]}}).encode()

@@ -51,6 +51,7 @@ async def test_a_quiet_watch_is_renewed_from_its_bookmark(kube, proxy, proxied, 
     assert len(proxy.seen(verb="list")) == 1
 
 
+@pytest.mark.promise(name="every-change")
 async def test_a_silent_connection_is_replaced(kube, proxy, proxied, namespace):
     silenced = proxy.silence(verb="watch")
     async with following(proxied, namespace, silence=1) as seen:
@@ -61,6 +62,7 @@ async def test_a_silent_connection_is_replaced(kube, proxy, proxied, namespace):
     assert len(seen.of(ListDone)) == 1
 
 
+@pytest.mark.promise(name="every-change")
 async def test_an_event_cut_in_the_middle_comes_again_whole(kube, proxy, proxied, namespace):
     proxy.cut(verb="watch", at=50)
     async with following(proxied, namespace) as seen:
@@ -80,6 +82,7 @@ async def test_an_event_cut_in_the_middle_comes_again_whole(kube, proxy, proxied
     ],
     ids=["500", "junk", "410", "too large"],
 )
+@pytest.mark.promise(name="every-change")
 async def test_an_error_in_the_stream_costs_a_list_only_if_the_place_is_lost(
     kube, proxy, proxied, namespace, line, lists
 ):
@@ -94,6 +97,7 @@ async def test_an_error_in_the_stream_costs_a_list_only_if_the_place_is_lost(
 
 
 @pytest.mark.parametrize("gap", [{"verb": "list", "skip": 1}, {"verb": "watch"}], ids=["mid-list", "watch"])
+@pytest.mark.promise(name="every-change")
 async def test_a_delete_that_compaction_hides_is_revealed_by_a_new_list(
     stack, kube, proxy, proxied, namespace, monkeypatch, gap
 ):
@@ -113,6 +117,7 @@ async def test_a_delete_that_compaction_hides_is_revealed_by_a_new_list(
     assert (len(seen.of(ListStarted)), len(seen.of(Deleted))) == (2, 0)
 
 
+@pytest.mark.promise(name="every-change")
 async def test_the_first_list_is_retried_until_it_works(kube, proxy, proxied, namespace):
     await config_maps(kube, namespace, "a")
     proxy.fail(429, headers={"Retry-After": "0"})
@@ -122,6 +127,7 @@ async def test_the_first_list_is_retried_until_it_works(kube, proxy, proxied, na
     assert [event.error.status for event in seen.events[:2]] == [500, 500]
 
 
+@pytest.mark.promise(name="every-change")
 async def test_a_large_object_survives_chunks_that_split_its_characters(kube, proxy, proxied, namespace):
     text = "😀" * (2**18 - 1)
     proxy.rechunk(1021, verb="watch")
@@ -133,6 +139,7 @@ async def test_a_large_object_survives_chunks_that_split_its_characters(kube, pr
     assert not seen.of(Interrupted)
 
 
+@pytest.mark.promise(name="every-change")
 async def test_a_kind_may_come_late_go_and_come_again(kube, namespace, monkeypatch):
     monkeypatch.setattr(informer, "KIND_POLL", 0.2)
     kind = new_kind()

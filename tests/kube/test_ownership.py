@@ -92,6 +92,7 @@ class Sized(Resource):
     data: dict[str, int]
 
 
+@pytest.mark.promise(name="clean-up")
 async def test_a_finalizer_holds_an_object_until_its_clean_up_succeeds(kube, namespace):
     finalizer, cleaned = Finalizer(CONFIG_MAP, OURS), []
 

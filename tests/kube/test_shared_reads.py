@@ -16,6 +16,7 @@ def patient(monkeypatch):
 
 @pytest.mark.usefixtures("patient")
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.promise(name="fresh-writes")
 async def test_no_caller_gets_an_answer_from_before_it_asked(seed):
     reads, chance, sent, answered = SharedReads(), random.Random(seed), [], []
 
@@ -49,6 +50,7 @@ async def test_no_caller_gets_an_answer_from_before_it_asked(seed):
 
 
 @pytest.mark.usefixtures("patient")
+@pytest.mark.promise(name="fresh-writes")
 async def test_callers_behind_a_read_share_the_next_request_and_each_gets_its_own_copy(
     kube, proxy, proxied, namespace
 ):
@@ -65,6 +67,7 @@ async def test_callers_behind_a_read_share_the_next_request_and_each_gets_its_ow
     assert len(proxy.seen(verb="get")) == 2
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_read_that_hangs_does_not_hold_up_the_same_read_of_another_caller(
     kube, proxy, proxied, namespace
 ):

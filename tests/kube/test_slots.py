@@ -2,6 +2,8 @@ import asyncio
 import random
 from collections import Counter
 
+import pytest
+
 from longwatch.kube import CONFIG_MAP, slots
 from longwatch.kube.slots import Caller, Slots
 from longwatch.testing import eventually
@@ -40,6 +42,7 @@ async def test_a_controller_leaves_slots_for_others_and_callers_take_turns(monke
     assert requests.started[4:] == ["a1", "b1", "a2"]
 
 
+@pytest.mark.promise(name="isolation")
 async def test_a_hung_key_ends_up_with_one_request_open_and_blocks_no_other(monkeypatch):
     monkeypatch.setattr(slots, "SLOW", 0)
     requests = Requests(64)
@@ -69,6 +72,7 @@ async def test_no_slot_is_lost_whenever_requests_are_cancelled(monkeypatch):
     assert len(requests.started) == 4
 
 
+@pytest.mark.promise(name="isolation")
 async def test_keys_whose_writes_hang_starve_no_other_key_or_controller(proxy, proxied, namespace):
     held = proxy.hold(verb="create", times=None, where=lambda request: b'"hung-' in request.body)
     hung = asyncio.gather(

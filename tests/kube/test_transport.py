@@ -102,6 +102,7 @@ async def test_a_write_on_its_way_lands_after_its_sender_has_gone(kube, proxy, p
         await proxied.cluster_uid()
 
 
+@pytest.mark.promise(name="credentials")
 async def test_each_warning_from_the_server_is_logged_once(kube, proxy, proxied, namespace):
     with capture_logs() as logs:
         for name in "ab":
@@ -118,6 +119,7 @@ async def test_each_warning_from_the_server_is_logged_once(kube, proxy, proxied,
     ]
 
 
+@pytest.mark.promise(name="credentials")
 async def test_the_debug_log_shows_each_attempt_and_no_secret(stack, proxy, proxied, namespace, caplog):
     caplog.set_level(logging.DEBUG, "longwatch.kube")
     proxy.cut(verb="get")

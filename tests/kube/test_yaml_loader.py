@@ -33,6 +33,7 @@ each_bomb = pytest.mark.parametrize("text", BOMBS.values(), ids=BOMBS)
 
 
 @each_bomb
+@pytest.mark.promise(name="bad-input")
 def test_preview_refuses_excessive_aliasing_in_one_line(tmp_path, capsys, text):
     (tmp_path / "bomb.yaml").write_text(text)
     with pytest.raises(SystemExit, match="1"):

@@ -27,6 +27,7 @@ async def fleet(stack, kube, nodes, harness, namespace):
         yield made
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_every_query_finds_its_series_and_real_trouble_raises_its_alerts(
     stack, kube, namespace, harness, fleet, processes, ports, tmp_path
 ):

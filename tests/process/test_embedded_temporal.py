@@ -73,6 +73,7 @@ def listening_hosts(pid):
 
 @pytest.mark.server
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_waits_and_timers_survive_the_death_of_the_server_and_of_the_process(
     embedded, processes, embedded_port, folder, ports
 ):
@@ -118,6 +119,7 @@ async def test_waits_and_timers_survive_the_death_of_the_server_and_of_the_proce
 
 @pytest.mark.server
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_after_the_move_to_a_temporal_service_keys_come_back_and_what_was_running_starts_from_the_top(
     stack, embedded, processes, harness
 ):
@@ -170,6 +172,7 @@ async def write_until_refused(client):
 
 @pytest.mark.server
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_a_full_volume_fails_readiness_and_is_logged_once_and_work_goes_on_when_there_is_room(
     embedded, small_volume, folder, ports
 ):
@@ -229,6 +232,7 @@ async def start_and_stop(folder):
 
 @pytest.mark.server
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_a_damaged_database_is_reported_and_kept_but_a_half_created_one_is_replaced(settings, folder):
     folder.mkdir()
     (folder / DATABASE).write_text("damaged" * 1000)

@@ -38,6 +38,7 @@ async def is_cancelled():
 @pytest.mark.parametrize(
     ("ending", "says"), [(returns, "it returned"), (raises, "KeyError"), (is_cancelled, "it was cancelled")]
 )
+@pytest.mark.promise(name="honest-status")
 async def test_a_background_task_that_ends_in_any_way_stops_the_others_and_is_named(ending, says):
     cleaned_up = []
 
@@ -67,6 +68,7 @@ async def test_debug_shows_each_event_wake_up_and_request_and_no_credential(stac
     assert "private-text" not in text
 
 
+@pytest.mark.promise(name="isolation")
 async def test_in_a_host_program_it_prints_no_debug_line_and_leaves_the_collector_alone(
     script, capsys, monkeypatch, request
 ):
@@ -86,6 +88,7 @@ async def test_in_a_host_program_it_prints_no_debug_line_and_leaves_the_collecto
 
 
 @pytest.mark.usefixtures("stack_environment")
+@pytest.mark.promise(name="honest-status")
 async def test_a_process_is_not_ready_while_it_stops_because_its_worker_has_ended(
     harness, ports, monkeypatch
 ):
@@ -111,6 +114,7 @@ async def test_a_process_is_not_ready_while_it_stops_because_its_worker_has_ende
         await running
 
 
+@pytest.mark.promise(name="isolation")
 def test_a_log_that_cannot_be_written_raises_nothing():
     code = (
         "import structlog; from longwatch.process.logs import configure_logging; "
@@ -138,6 +142,7 @@ def test_an_exit_in_a_task_that_a_step_created_does_not_end_the_process():
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="isolation")
 async def test_sigterm_ends_the_process_within_20_s_while_temporal_is_frozen(stack, processes, copies):
     process = await processes.start("run", *copies.flags)
     await copies.want(1, "x")

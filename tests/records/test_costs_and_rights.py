@@ -51,6 +51,7 @@ async def test_an_operation_costs_three_writes_a_pass_none_and_an_unwanted_item_
     assert await fleet.leases() == {}
 
 
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_an_object_that_is_made_again_runs_its_done_items_again_but_not_its_aborted_ones(fleet):
     await fleet.start()
     await fleet.open("a")

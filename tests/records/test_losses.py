@@ -38,6 +38,7 @@ async def is_suspended(fleet, key="a"):
 
 @pytest.mark.parametrize("workers", ["stopped", "running"])
 @pytest.mark.parametrize("data", ["lost", "restored"])
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_nothing_that_was_stopped_starts_and_no_once_step_repeats(
     stack, fleet, harness, monkeypatch, tmp_path, data, workers
 ):
@@ -96,6 +97,7 @@ async def test_nothing_that_was_stopped_starts_and_no_once_step_repeats(
     assert notes == [notes[0]] * 2
 
 
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_suspend_all_outlives_temporals_data_and_so_does_its_end(stack, fleet, harness, monkeypatch):
     monkeypatch.setattr(gate, "TAKEOVER_AFTER", 1)
     store = Store(fleet.kube, "default", harness.instance)
@@ -131,6 +133,7 @@ async def expire(harness, handle):
         await asyncio.sleep(0.5)
 
 
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_a_terminated_key_and_the_end_of_retention_start_nothing(fleet, harness, processes):
     await fleet.start()
     await fleet.open(["d", "d-back"])
@@ -168,6 +171,7 @@ async def test_a_run_whose_record_is_gone_takes_no_further_step_and_keeps_its_pl
     assert await fleet.steps("a") == ["begin"]
 
 
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_a_second_temporal_waits_for_the_first_and_then_keeps_what_was_stopped(
     fleet,
     processes,
@@ -205,6 +209,7 @@ async def test_a_second_temporal_waits_for_the_first_and_then_keeps_what_was_sto
     assert (await fleet.steps("a"), await fleet.steps("b")) == (STOPPED, ["begin", "reboot"])
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_frozen_worker_runs_no_step_that_temporal_has_given_up_on(fleet, processes):
     items = "abcdefghijkl"
     await fleet.start()

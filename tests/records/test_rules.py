@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import orjson
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,6 +23,7 @@ ACTION = st.tuples(
 
 @settings(max_examples=500, derandomize=True, deadline=None)
 @given(st.lists(START | ACTION, max_size=15))
+@pytest.mark.promise(name="steps-keep-their-place")
 def test_whatever_temporal_forgets_nothing_reboots_twice_or_after_an_abort_unasked(events):
     record, runs, may_reboot, is_aborted = None, [], True, False
     for number, (kind, subject, choice) in enumerate(events):

@@ -33,8 +33,10 @@ def test_the_readme_links_every_page():
     ] == []
 
 
-def test_every_test_that_the_guarantees_cite_exists():
-    source = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
-    cited = re.findall(r"`(test_\w+)`", (ROOT / "docs/guarantees.md").read_text())
-    assert cited
-    assert [name for name in cited if f"def {name}" not in source] == []
+def test_every_promise_has_a_test_and_every_citation_names_a_promise():
+    page = (ROOT / "docs/concepts/guarantees.md").read_text()
+    promises = re.findall(r"^- \*\*`([\w-]+)`\*\*", page, flags=re.MULTILINE)
+    source = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
+    citations = re.findall(r"pytest\.mark\.promise\((.*?)\)", source, flags=re.DOTALL)
+    assert promises
+    assert sorted(set(citations)) == sorted(f'name="{promise}"' for promise in promises)

@@ -100,6 +100,7 @@ def test_this_version_has_recorded_histories():
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.promise(name="upgrades")
 async def test_a_recorded_history_replays(path):
     await replay(path, controllers_of(path.parent.name))
 
@@ -117,6 +118,7 @@ def test_the_histories_cover_every_step_debounce_failure_suspension_and_continue
 
 
 @for_each_controller
+@pytest.mark.promise(name="upgrades")
 def test_state_carried_over_continue_as_new_opens_whole(version, controller):
     inputs = list(map(input_of, files_of(version, controller.name)))
     carried = [stored for stored in inputs if stored.get("state")]

@@ -101,6 +101,7 @@ def missing_writes(site, undisturbed):
     return [(act, write) for act, writes in needed.items() for write in writes - site.writes[act]]
 
 
+@pytest.mark.promise(name="upgrades")
 async def test_every_key_carries_on_after_0_1_0_is_stopped(undisturbed, site):
     await site.begin("old")
     await replace(site, stop="old", start="new")
@@ -111,6 +112,7 @@ async def test_every_key_carries_on_after_0_1_0_is_stopped(undisturbed, site):
     assert await failed_tasks(site) == []
 
 
+@pytest.mark.promise(name="upgrades")
 async def test_every_key_carries_on_through_a_rolling_update(undisturbed, site):
     await site.begin("old")
     await replace(site, stop=None, start="new")
@@ -128,6 +130,7 @@ async def test_every_key_carries_on_through_a_rolling_update(undisturbed, site):
     assert not unusual + missing, f"unusual: {unusual}, missing: {missing}"
 
 
+@pytest.mark.promise(name="upgrades")
 async def test_going_back_to_0_1_0_takes_a_restart_of_the_keys_that_it_cannot_replay(
     undisturbed, site, monkeypatch
 ):

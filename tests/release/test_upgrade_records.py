@@ -27,6 +27,7 @@ def old_source(tmp_path):
 
 
 @pytest.mark.parametrize("then", ["carries on", "is lost"])
+@pytest.mark.promise(name="upgrades")
 async def test_the_operations_of_0_2_0_get_their_records(
     stack, fleet, harness, processes, old_source, monkeypatch, then
 ):

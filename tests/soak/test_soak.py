@@ -112,6 +112,7 @@ async def play_round(rng, users, chaos):
 @pytest.mark.soak
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("seed", seeds("1-20"))
+@pytest.mark.promise(name="crash-safety")
 async def test_all_controllers_converge_after_random_edits_kills_and_cuts(seed, soak, api, processes):
     rng, users = Random(seed), soak.users
     flags = (

@@ -327,6 +327,7 @@ class World:
     "seed",
     [pytest.param(seed, marks=pytest.mark.slow if seed <= 2 else pytest.mark.soak) for seed in seeds("1-42")],
 )
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_stopped_work_stays_stopped_and_the_rest_finishes(
     stack,
     kube,

@@ -44,6 +44,7 @@ async def test_a_new_key_starts_eagerly_and_one_that_is_still_open_is_signalled(
         assert len(await script.signals()) == 2
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_a_controller_that_waits_first_still_waits(script, run_together):
     script.declare(window=timedelta(seconds=1), wait_first=True)
     async with run_together():

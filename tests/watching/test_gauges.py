@@ -62,6 +62,7 @@ async def test_the_gauges_follow_keys_and_operations_through_their_states(kube, 
     assert scrape(harness, "longwatch_keys") == scrape(harness, "longwatch_states_known") == {}
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_stuck_and_unreadable_workflows_are_not_counted_as_healthy(kube, namespace, harness):
     async def start_by_hand(its_id, memo):
         await harness.client.start_workflow("Any", id=its_id, task_queue=harness.instance, memo=memo)
@@ -92,6 +93,7 @@ async def test_stuck_is_not_shown_as_zero_if_temporal_cannot_tell(namespace, har
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="honest-status")
 async def test_a_count_that_is_out_of_date_is_withdrawn(stack, harness):
     async with Gateway(stack.temporal_address) as gateway:
         client = await Client.connect(gateway.address)
@@ -112,6 +114,7 @@ async def test_a_count_that_is_out_of_date_is_withdrawn(stack, harness):
             task.cancel()
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_scrapes_cause_no_requests_and_more_keys_are_counted_less_often(
     kube, namespace, harness, monkeypatch
 ):

@@ -37,6 +37,7 @@ async def run_status(handle):
     return (await handle.describe()).status
 
 
+@pytest.mark.promise(name="crash-safety")
 async def test_workflows_ended_in_bulk_come_back_if_their_keys_exist(harness, script):
     async def action(ctx):
         return Gone() if ctx.name == "finished" else None
@@ -72,6 +73,7 @@ async def test_workflows_ended_in_bulk_come_back_if_their_keys_exist(harness, sc
     assert await run_status(script.handle("deleted")) == WorkflowExecutionStatus.TERMINATED
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_an_idle_check_costs_a_few_calls_however_many_keys_there_are(harness, script, monkeypatch):
     await asyncio.gather(*(script.put(f"key-{number}") for number in range(15)))
     await script.start()
@@ -91,6 +93,7 @@ async def test_an_idle_check_costs_a_few_calls_however_many_keys_there_are(harne
     assert len(script.passes) == 15
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_a_stuck_workflow_is_counted_and_logged_once(harness, script, monkeypatch):
     def count():
         return REGISTRY.get_sample_value("longwatch_workflows_stuck", {"task_queue": harness.instance})
@@ -108,6 +111,7 @@ async def test_a_stuck_workflow_is_counted_and_logged_once(harness, script, monk
     assert (line["workflow_id"], line["cause"]) == (script.handle().id, "the code has changed")
 
 
+@pytest.mark.promise(name="every-change")
 async def test_a_resync_lists_again_and_reveals_what_a_blind_watch_missed(api, script):
     blind = api.silence(verb="watch", times=None)
     await script.start(kubeconfig=api.kubeconfig, resync=timedelta(seconds=1))
@@ -124,6 +128,7 @@ async def test_a_controllers_own_shorter_resync_wakes_its_keys_without_a_list(ap
     assert len(api.seen(verb="list", resource="configmaps")) == 1
 
 
+@pytest.mark.promise(name="every-change")
 async def test_a_server_that_is_behind_the_watch_is_listed_again(api, script):
     await script.start(kubeconfig=api.kubeconfig)
     await eventually(lambda: [request for request in api.seen(verb="watch") if request.status])
@@ -137,6 +142,7 @@ async def test_a_server_that_is_behind_the_watch_is_listed_again(api, script):
 
 
 @pytest.mark.parametrize("error", [RuntimeError("a bug"), asyncio.CancelledError()])
+@pytest.mark.promise(name="honest-status")
 async def test_a_sender_that_dies_stops_the_watcher_and_shows_in_readiness(
     kube, harness, script, monkeypatch, error
 ):
@@ -168,6 +174,7 @@ async def test_a_key_function_that_exits_costs_only_its_own_object(script):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="every-change")
 async def test_the_keys_of_a_removed_crd_stop_failing_and_come_back_with_it(kube, harness, script):
     kind = await install(kube, new_kind())
 

@@ -26,6 +26,7 @@ def stack():
         yield started
 
 
+@pytest.mark.promise(name="crash-safety")
 async def test_every_key_comes_back_after_temporal_is_restored_or_wiped(stack, script, monkeypatch, tmp_path):
     async def on_a_timer(ctx):
         return Again(timedelta(hours=1)) if ctx.name == "timer" else None
@@ -67,6 +68,7 @@ async def test_every_key_comes_back_after_temporal_is_restored_or_wiped(stack, s
             assert len(warnings(logs)) == lost("rolled_back") - before == number
 
 
+@pytest.mark.promise(name="every-change")
 async def test_a_change_is_served_after_etcd_is_restored_from_a_snapshot(stack, kube, script, tmp_path):
     data, snapshot = stack.directory / "etcd", tmp_path / "etcd"
     await script.put(n="old")

@@ -14,6 +14,7 @@ from longwatch.testing import eventually
 from tests.support.scripted import kinds
 
 
+@pytest.mark.promise(name="every-change")
 async def test_a_start_wakes_every_key_and_the_workflow_of_an_object_deleted_meanwhile(harness, script):
     async def gone_if_absent(ctx):
         return None if await ctx.kube.get(CONFIG_MAP, ctx.name, ctx.namespace) else Gone()
@@ -38,6 +39,7 @@ async def test_a_start_wakes_every_key_and_the_workflow_of_an_object_deleted_mea
     await script.handle(doomed).result()
 
 
+@pytest.mark.promise(name="every-change")
 async def test_a_fresh_event_does_not_queue_behind_a_sweep(script):
     await asyncio.gather(*(script.put(f"old-{number:03}") for number in range(300)))
     await script.start()
@@ -47,6 +49,7 @@ async def test_a_fresh_event_does_not_queue_behind_a_sweep(script):
     assert len(script.passes) < 150
 
 
+@pytest.mark.promise(name="every-change")
 async def test_a_start_wakes_the_most_recently_changed_keys_first(script):
     await asyncio.gather(*(script.put(f"key-{number:02}") for number in range(60)))
     await script.put("key-30", n=1)
@@ -69,6 +72,7 @@ async def test_a_start_ends_the_checkpoints_of_0_2_0(harness, script):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="every-change")
 async def test_a_sweep_slows_down_while_its_passes_wait_inside_a_worker(script):
     free = asyncio.Event()
 
@@ -87,6 +91,7 @@ async def test_a_sweep_slows_down_while_its_passes_wait_inside_a_worker(script):
     await eventually(lambda: len({seen.key for seen in script.passes}) == 60)
 
 
+@pytest.mark.promise(name="every-change")
 async def test_controllers_take_turns_in_a_sweep(harness, script):
     await asyncio.gather(*(script.put(f"key-{number}") for number in range(40)))
     large, small = (
@@ -98,6 +103,7 @@ async def test_controllers_take_turns_in_a_sweep(harness, script):
     assert [seen.key for seen in script.passes].index(script.key("only")) < 20
 
 
+@pytest.mark.promise(name="every-change")
 async def test_a_resync_wakes_keys_with_no_event(script):
     await script.put()
     await script.start(resync=timedelta(seconds=1))

@@ -18,6 +18,7 @@ from tests.support.scripted import kinds, seconds
 EXPIRED = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "reason": "Expired", "message": "old"}}
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_controllers_share_one_paged_list_and_one_watch_per_kind_and_selector(api, harness, script):
     first, second = script.declare("first"), script.declare("second", watches=[script.watch(fields=[])])
     await harness.start(first, second, kubeconfig=api.kubeconfig)
@@ -40,6 +41,7 @@ async def test_a_watch_of_metadata_alone_asks_for_nothing_else(api, script):
         assert "PartialObjectMetadata" in request.headers["Accept"]
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_only_declared_fields_are_kept_and_a_change_to_others_costs_no_signal(script):
     mapped = []
 
@@ -60,6 +62,7 @@ async def test_only_declared_fields_are_kept_and_a_change_to_others_costs_no_sig
     assert set(mapped[0]["metadata"]) == {"name", "namespace", "uid"}
 
 
+@pytest.mark.promise(name="bad-input")
 async def test_paths_into_lists_wake_a_key_for_their_own_fields_only(kube, script):
     def ports(http, https):
         return {"spec": {"ports": [{"name": http, "port": 80}, {"name": https, "port": 443}]}}
@@ -87,6 +90,7 @@ async def test_paths_into_lists_wake_a_key_for_their_own_fields_only(kube, scrip
     await eventually(lambda: passes(2, 3, 2))
 
 
+@pytest.mark.promise(name="every-change")
 async def test_an_update_wakes_the_keys_of_the_old_and_of_the_new_object(script):
     await script.put(to="old")
     script.declare(watches=[script.watch(keys=lambda obj, _: [script.key(obj["data"]["to"])])])
@@ -121,6 +125,7 @@ async def test_a_key_function_that_raises_is_reported_and_other_objects_and_keys
     assert "invalid key" in errors[script.key("hostile")]
 
 
+@pytest.mark.promise(name="every-change")
 async def test_a_relist_reveals_a_missed_delete_and_a_replaced_object_and_wakes_the_unchanged(api, script):
     names = ("deleted", "replaced", "unchanged")
     for name in names:
@@ -144,6 +149,7 @@ async def test_a_relist_reveals_a_missed_delete_and_a_replaced_object_and_wakes_
     ]
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_a_burst_merges_into_at_most_two_signals_a_second_and_the_last_edit_is_seen(script):
     # `status` shows only the last ten passes, and on a slow machine the burst would cause more.
     script.declare(window=timedelta(seconds=3))
@@ -164,6 +170,7 @@ async def test_a_burst_merges_into_at_most_two_signals_a_second_and_the_last_edi
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="no-needless-work")
 async def test_signals_slow_down_while_no_worker_polls_and_the_last_edit_is_served_on_its_return(script):
     await script.start(worker=False)
     number = 0
@@ -180,6 +187,7 @@ async def test_signals_slow_down_while_no_worker_polls_and_the_last_edit_is_serv
     await script.saw({"n": "last"})
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_it_is_ready_only_after_its_first_lists(api, harness, script):
     held = api.hold(verb="list", resource="configmaps")
     async with await Kube.connect(api.kubeconfig) as connection:
@@ -227,6 +235,7 @@ async def test_an_object_nested_too_deeply_to_parse_hides_no_other(stack, kube, 
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="every-change")
 async def test_a_missing_crd_idles_its_controller_alone_until_it_is_installed_and_again_after_its_removal(
     kube, harness, script
 ):

@@ -38,6 +38,7 @@ async def roll_over(script):
     await eventually(rolled)
 
 
+@pytest.mark.promise(name="one-pass-at-a-time")
 async def test_wake_ups_during_a_pass_cause_exactly_one_more_and_never_a_second_at_once(script):
     gate = asyncio.Event()
 
@@ -59,6 +60,7 @@ async def test_wake_ups_during_a_pass_cause_exactly_one_more_and_never_a_second_
     assert status["recent"][0]["causes"] == [{"kind": "manual", "reason": "", "count": 5}]
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_a_quiet_key_runs_with_no_timer_and_later_wake_ups_share_one_fixed_deadline(script):
     script.declare(window=HOUR)
     await script.start()
@@ -75,6 +77,7 @@ async def test_a_quiet_key_runs_with_no_timer_and_later_wake_ups_share_one_fixed
     assert len(script.passes) == 1
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_a_controller_that_waits_first_gathers_a_burst_into_one_pass(script):
     script.declare(window=timedelta(seconds=2), wait_first=True)
     await script.start()
@@ -97,6 +100,7 @@ async def test_an_open_workflow_follows_a_changed_window(harness, script):
     assert (await script.status(state="pending"))["next_deadline"]
 
 
+@pytest.mark.promise(name="every-change")
 async def test_failures_back_off_and_a_wake_up_cuts_the_wait_short(script):
     script.action = raising
     await script.start()
@@ -145,6 +149,7 @@ async def test_a_pass_that_returns_something_else_is_told_what_it_may_return(scr
     assert "must return None, Done()" in (await script.status(state="failing"))["error"]
 
 
+@pytest.mark.promise(name="crash-safety")
 async def test_the_workflow_stays_open_until_its_key_is_gone_and_the_next_event_starts_another(script):
     await script.start()
     await script.put()
@@ -159,6 +164,7 @@ async def test_the_workflow_stays_open_until_its_key_is_gone_and_the_next_event_
     assert (await script.status(state="idle"))["passes"] == 1
 
 
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_continue_as_new_carries_counters_the_pending_wake_up_its_deadline_and_suspension(script):
     script.declare(window=HOUR)
     await script.start()
@@ -178,6 +184,7 @@ async def test_continue_as_new_carries_counters_the_pending_wake_up_its_deadline
     await script.status(state="pending", next_deadline=pending["next_deadline"])
 
 
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_continue_as_new_carries_a_backoff(script):
     script.action = raising
     await script.start()

@@ -26,6 +26,7 @@ async def replay(path, monkeypatch):
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+@pytest.mark.promise(name="upgrades")
 async def test_a_pass_that_0_1_0_ran_differently_replays(path, monkeypatch):
     await replay(path, monkeypatch)
 

@@ -42,6 +42,7 @@ async def memo(script, name, **wanted):
     return await eventually(reached, 15)
 
 
+@pytest.mark.promise(name="one-pass-at-a-time")
 async def test_no_branch_of_a_failed_gather_runs_beside_the_retry(case, script):
     await case("hosts", stop_a="error")
     status = await script.status("hosts", passes=2, state="idle")
@@ -50,6 +51,7 @@ async def test_no_branch_of_a_failed_gather_runs_beside_the_retry(case, script):
 
 
 @pytest.mark.parametrize("name", ["group", pytest.param("slowgroup", marks=pytest.mark.slow)])
+@pytest.mark.promise(name="one-pass-at-a-time")
 async def test_a_step_that_a_task_group_cancels_has_stopped_before_the_retry(case, script, name):
     await case(name, hang=asyncio.Event(), fail="error")
     await script.status(name, passes=2, state="idle")
@@ -72,6 +74,7 @@ async def test_a_long_step_is_stopped_even_if_the_wait_for_it_had_not_begun(case
     assert (done[0], sorted(done[1:])) == ("cancelled hang", ["fail", "hang"])
 
 
+@pytest.mark.promise(name="one-pass-at-a-time")
 async def test_a_conflict_runs_finally_blocks_and_its_restart_is_on_the_record(case, script):
     await case("alerts", resize="conflict")
     (record,) = (await script.status("alerts", state="idle"))["recent"]
@@ -80,6 +83,7 @@ async def test_a_conflict_runs_finally_blocks_and_its_restart_is_on_the_record(c
     assert "has been modified" in record["restart_reason"]
 
 
+@pytest.mark.promise(name="one-pass-at-a-time")
 async def test_a_conflict_after_a_sleep_fails_the_pass_instead_of_repeating_the_sleep(case, script):
     await case("ticket", resize="conflict")
     first = (await script.status("ticket", state="idle"))["recent"][-1]
@@ -89,6 +93,7 @@ async def test_a_conflict_after_a_sleep_fails_the_pass_instead_of_repeating_the_
     assert done == ["open", "open", "resize"]
 
 
+@pytest.mark.promise(name="clean-up")
 async def test_every_clean_up_step_runs_after_a_cancellation(case, script):
     await case("taint")
     await script.status("taint", passes=0, state="running")
@@ -100,6 +105,7 @@ async def test_every_clean_up_step_runs_after_a_cancellation(case, script):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_busy_keys_sleep_ends_on_time_and_repeats_nothing(case, script, monkeypatch):
     monkeypatch.setattr(dispatch, "_RUN_EVENTS_IN_MID_PASS", 40)
     await case("soak")
@@ -118,6 +124,7 @@ async def test_a_busy_keys_sleep_ends_on_time_and_repeats_nothing(case, script, 
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_pass_longer_than_a_run_finishes_and_repeats_nothing(case, script, monkeypatch):
     monkeypatch.setattr(dispatch, "_RUN_EVENTS_IN_MID_PASS", 40)
     await case("shards")
@@ -126,6 +133,7 @@ async def test_a_pass_longer_than_a_run_finishes_and_repeats_nothing(case, scrip
     assert await eventually(script.runs)
 
 
+@pytest.mark.promise(name="suspension")
 async def test_a_suspended_pass_stops_before_its_next_write_and_goes_on_after_resume(case, script):
     gate = asyncio.Event()
     await case("zones", shift_0=gate)
@@ -143,6 +151,7 @@ async def test_a_suspended_pass_stops_before_its_next_write_and_goes_on_after_re
     assert done == ["shift 0", "shift 1", "shift 2"]
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_a_long_pass_shows_in_the_memo_as_running_and_since_when(case, script):
     await case("patient")
     status = await script.status("patient", passes=0, state="running")
@@ -152,6 +161,7 @@ async def test_a_long_pass_shows_in_the_memo_as_running_and_since_when(case, scr
     await memo(script, "patient", state="suspended", running_since=listing["running_since"])
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_a_short_pass_writes_the_memo_once_and_needs_no_patch_marker(case, script, monkeypatch):
     monkeypatch.setattr(dispatch, "SLOT_SECONDS", 5)
     await case("zones")
@@ -160,6 +170,7 @@ async def test_a_short_pass_writes_the_memo_once_and_needs_no_patch_marker(case,
     assert len(await script.events("marker_recorded", "zones")) == 3
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_plans_age_counts_from_the_read_that_made_it(case, script, monkeypatch):
     monkeypatch.setattr(guard, "PLAN_LIFETIME", 1.4)
     await case("aged")

@@ -58,6 +58,7 @@ async def test_a_conflict_is_an_error_like_any_other_to_except_and_finally():
 
 @pytest.mark.parametrize("conflict", [conflicts()[0], StepResult(conflict="409")], ids=["raised", "in each"])
 @pytest.mark.parametrize("wait", ["sleep", "call"])
+@pytest.mark.promise(name="one-pass-at-a-time")
 async def test_a_conflict_never_repeats_a_sleep_or_a_call_within_one_pass(wait, conflict):
     key = PaperEngine(patch=[conflict])
 
@@ -82,6 +83,7 @@ async def test_batches_go_on_after_a_failed_one_and_the_pass_then_fails():
     assert [request.cursors for request in key.requests[::2]] == [{}, {"pods": "a"}, {"pods": "b"}]
 
 
+@pytest.mark.promise(name="one-pass-at-a-time")
 async def test_the_branches_of_a_failed_gather_finish_their_step_clean_up_and_start_nothing_else():
     key = PaperEngine(fail=fails())
 
@@ -107,6 +109,7 @@ async def test_the_branches_of_a_failed_gather_finish_their_step_clean_up_and_st
     assert key.time - 1e9 < 10
 
 
+@pytest.mark.promise(name="one-pass-at-a-time")
 async def test_a_task_that_wakes_after_its_pass_has_ended_starts_no_step():
     key, gate, tasks = PaperEngine(), asyncio.Event(), []
 
@@ -148,6 +151,7 @@ async def test_a_cancellation_runs_every_clean_up_step_of_every_branch_even_whil
     assert sorted(key.log) == ["a 1", "a 2", "b 1", "b 2"]
 
 
+@pytest.mark.promise(name="clean-up")
 async def test_a_cancellation_between_two_runs_still_runs_the_clean_up():
     key = PaperEngine()
 
@@ -165,6 +169,7 @@ async def test_a_cancellation_between_two_runs_still_runs_the_clean_up():
     assert (key.log, key.runs, key.time - 1e9) == (["taint", "remove taint"], 2, 6)
 
 
+@pytest.mark.promise(name="suspension")
 async def test_a_suspension_holds_writes_and_calls_across_runs_but_not_reads():
     key, seen = PaperEngine(), []
 
@@ -205,6 +210,7 @@ async def test_a_sleep_keeps_its_deadline_and_reconcile_sees_the_same_in_every_r
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_however_a_pass_is_cut_into_runs_each_step_runs_once(seed):
     chance = random.Random(seed)
     key = PaperEngine(run_length=chance.randint(1, 5), flaky=fails())
@@ -231,6 +237,7 @@ async def test_however_a_pass_is_cut_into_runs_each_step_runs_once(seed):
     assert key.runs > 1
 
 
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_pass_that_takes_another_path_in_its_next_run_fails_before_it_repeats_a_step():
     key = PaperEngine(run_length=1)
 
@@ -243,6 +250,7 @@ async def test_a_pass_that_takes_another_path_in_its_next_run_fails_before_it_re
     assert "asked for different steps" in verdict.message
 
 
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_pass_whose_results_are_too_large_to_carry_cleans_up_and_fails():
     key = PaperEngine(run_length=2, look=[StepResult(value="x" * 600_000) for _ in range(2)])
 
@@ -343,6 +351,7 @@ async def drain(ctx, plan) -> None: ...
         (lambda old, number, new: None, 3),
     ],
 )
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_plan_is_as_old_as_the_read_that_returned_it_even_if_a_later_one_is_equal(plan, read):
     found = {"node": "node-1", "pods": ["web-1"], "replicas": 3}
     key = PaperEngine(

@@ -24,6 +24,7 @@ def run_pass(state, now, verdict, window=1):
 
 @seeded
 @given(st.lists(st.floats(0, 3), min_size=1, max_size=40), st.booleans())
+@pytest.mark.promise(name="no-needless-work")
 def test_every_wake_up_is_served_within_a_window_and_passes_are_a_window_apart(gaps, wait_first):
     state, now, starts, wakes = KeyState(), 0, [], []
     for gap in [*gaps, None]:
@@ -88,6 +89,7 @@ def test_a_pass_of_several_rounds_keeps_the_gravest_outcome_and_the_soonest_time
     assert combine_verdicts(earlier, later) == combined
 
 
+@pytest.mark.promise(name="every-change")
 async def test_wake_ups_that_cannot_be_sent_take_room_per_key_and_all_arrive_in_the_end():
     sent, down = {}, True
 

@@ -116,6 +116,7 @@ async def test_a_restart_does_not_bring_back_attributes_that_are_not_registered(
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="upgrades")
 async def test_open_workflows_follow_the_option_on_and_off_and_still_replay(stack, kube, namespace, harness):
     client, instance = harness.client, harness.instance
     command = re.search(r"```sh\n(.*?)```", PAGE, re.DOTALL)[1]

@@ -74,6 +74,7 @@ async def test_the_temporal_cli_reconciles_suspends_resumes_and_queries(stack, s
     assert kinds(status["recent"][0]) == ["event", "resume"]
 
 
+@pytest.mark.promise(name="bad-input")
 async def test_every_signal_and_the_query_take_each_payload_that_tctl_sends(script, started):
     handle, passes = script.handle(), 1
     for arguments, reason in TCTL_PAYLOADS:
@@ -86,6 +87,7 @@ async def test_every_signal_and_the_query_take_each_payload_that_tctl_sends(scri
         await script.status(passes=(passes := passes + 1), state="idle")
 
 
+@pytest.mark.promise(name="bad-input")
 async def test_no_signal_wedges_the_workflow_or_bloats_its_state(script, started):
     for arguments in JUNK:
         for name in ("reconcile", "suspend", "resume", "no such signal \x1b"):
@@ -114,6 +116,7 @@ async def test_a_workflow_started_by_hand_takes_its_key_from_its_id_or_its_input
         await script.status(name, state="idle")
 
 
+@pytest.mark.promise(name="bad-input")
 async def test_a_workflow_started_by_hand_with_a_bad_key_is_refused_before_any_request(api, script):
     await script.start(watcher=False, kubeconfig=api.kubeconfig, namespaces=[script.namespace])
     for key, arguments, says in [
@@ -151,6 +154,7 @@ async def test_a_key_outside_the_workers_namespaces_is_retried_for_a_rollouts_sa
     assert not api.requests
 
 
+@pytest.mark.promise(name="bad-input")
 async def test_the_longest_legal_names_get_distinct_ids_within_255_characters(script):
     names = ["x" * 252 + last for last in "ab"]
     await script.start()

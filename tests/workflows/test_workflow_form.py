@@ -92,6 +92,8 @@ class Misbehaving(KeyWorkflow):
         return None
 
 
+@pytest.mark.promise(name="credentials")
+@pytest.mark.promise(name="every-change")
 async def test_mistakes_in_a_workflow_fail_the_pass_and_name_the_cause(script):
     says = {
         "oversized": "over the limit of 1 MiB; cap its plan with ctx.batch()",
@@ -127,6 +129,7 @@ class Mended(KeyWorkflow):
         await self.write(take, "second")
 
 
+@pytest.mark.promise(name="upgrades")
 async def test_a_fix_for_an_exception_in_reconcile_needs_no_patch(script, harness, monkeypatch):
     script.declare(workflow=Mended, steps=[take])
     await script.start()
@@ -192,6 +195,8 @@ async def test_a_reported_error_fails_the_pass_without_stopping_it_or_losing_wha
     assert status["details"] == {"carried_on": True}
 
 
+@pytest.mark.promise(name="credentials")
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_pass_that_spans_runs_keeps_its_place_its_failure_and_a_wake_up_that_came_meanwhile(script):
     script.declare(workflow=Misbehaving, steps=[large_batch], window=timedelta(hours=1))
     await script.start()
@@ -206,6 +211,7 @@ async def test_a_pass_that_spans_runs_keeps_its_place_its_failure_and_a_wake_up_
     assert [cause["kind"] for cause in status["pending"]] == ["manual"]
 
 
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_flood_of_signals_during_a_long_wait_rolls_the_run_over_and_the_wait_goes_on(script):
     script.declare(workflow=Misbehaving, steps=[])
     await script.start()

@@ -126,6 +126,7 @@ async def test_more_pods_than_operations_allowed_in_flight_all_get_their_turn(wo
     await world.holds("10.0.0.0", "10.0.0.1", "10.0.0.2")
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_an_instance_whose_pod_recovers_after_the_plan_is_not_deregistered(world):
     await world.node()
     await world.pod("web-1", "10.0.0.1")
@@ -194,6 +195,7 @@ async def test_a_gate_opens_once_its_instance_has_been_steady_across_churn_and_a
     await world.at_rest()
 
 
+@pytest.mark.promise(name="credentials")
 async def test_no_credential_or_signed_request_reaches_a_log_an_error_or_the_history(
     world, harness, monkeypatch, caplog, capfd
 ):

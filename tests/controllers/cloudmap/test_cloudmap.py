@@ -142,6 +142,7 @@ async def test_a_pod_wakes_only_the_virtual_nodes_that_select_it_or_did(world, k
     assert "finalizers" not in (await world.get("dns"))["metadata"]
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_a_settled_key_costs_one_step_one_call_to_aws_and_no_write(world, harness):
     await world.node()
     for number in range(3):

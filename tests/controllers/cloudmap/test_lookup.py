@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from longwatch.controllers.cloudmap.rules.objects import RECORD, SERVICE_ARN, VIRTUAL_NODE
 from tests.controllers.cloudmap.aws_proxy import OWNER, Refusal
 from tests.controllers.cloudmap.objects import (
@@ -21,6 +23,7 @@ async def annotate(world, arn):
     await world.kube.patch(VIRTUAL_NODE, "web", world.namespace, patch)
 
 
+@pytest.mark.promise(name="careful-built-ins")
 async def test_of_two_namespaces_with_one_name_none_is_guessed_and_the_one_with_the_service_is_used(world):
     twin = await private_namespace(world, world.namespace)
     await world.node()

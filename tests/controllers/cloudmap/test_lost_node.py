@@ -28,6 +28,7 @@ def pod_conditions(ready):
 
 
 @pytest.mark.parametrize("custom_health", [False, True])
+@pytest.mark.promise(name="careful-built-ins")
 async def test_a_pod_on_a_lost_node_gets_no_traffic_until_the_node_returns(world, set_node, custom_health):
     async def serves(expected):
         if custom_health:

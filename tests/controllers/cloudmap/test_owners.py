@@ -60,6 +60,7 @@ async def finish_deleting(world, name="web"):
     await world.until(lambda status: status["state"] == "gone", name)
 
 
+@pytest.mark.promise(name="careful-built-ins")
 async def test_virtual_nodes_of_one_namespace_with_one_aws_name_keep_each_others_instances(world):
     await world.start(watcher=False)
     for number, name in enumerate("ab", 1):
@@ -73,6 +74,7 @@ async def test_virtual_nodes_of_one_namespace_with_one_aws_name_keep_each_others
     assert list(await world.instances()) == ["10.0.0.2"]
 
 
+@pytest.mark.promise(name="careful-built-ins")
 async def test_a_new_virtual_node_spares_its_namesakes_in_other_clusters_old_or_new(world, monkeypatch):
     theirs = {
         "10.9.0.1": unmarked(world, "10.9.0.1", "web") | {OWNER: f"elsewhere/{world.namespace}/web"},

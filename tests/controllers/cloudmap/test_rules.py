@@ -193,6 +193,7 @@ histories = st.dictionaries(addresses, st.tuples(places, st.booleans(), st.boole
 
 @seeded
 @given(histories, st.booleans(), st.randoms(use_true_random=False))
+@pytest.mark.promise(name="careful-built-ins")
 def test_namesakes_in_any_order_lose_no_instance_and_leave_none_behind(history, one_mesh, rng):
     def namesake(place, **options):
         cluster, namespace, name = place

@@ -91,6 +91,7 @@ async def test_profiles_follow_clusters_sets_and_bindings_until_the_workflow_com
     await harness.client.get_workflow_handle(f"{harness.instance}/clusterprofile/{namespace}").result()
 
 
+@pytest.mark.promise(name="careful-built-ins")
 async def test_a_binding_that_loses_its_bound_condition_keeps_its_profiles_and_gains_none(
     kube, harness, hub, namespace
 ):
@@ -160,6 +161,7 @@ async def test_an_edited_profile_is_restored_from_the_cluster_of_its_own_name(ha
         await profile_when(hub, "a", is_right)
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_mistyped_operator_deletes_nothing_and_holds_nothing_else_up(kube, harness, hub, namespace):
     await hub.bind_prod("a", "b")
     await hub.add(CLUSTER, cluster("c", {"env": "prod"}))

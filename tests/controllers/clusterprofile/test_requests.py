@@ -46,6 +46,7 @@ async def test_every_create_precedes_every_status_write_across_batches(api, hub,
     ]
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_a_settled_pass_is_five_reads_and_a_status_change_is_one_write(api, hub, one_pass):
     await hub.bind_prod(*(f"c{number}" for number in range(20)), status=HEALTHY)
     await one_pass()
@@ -106,6 +107,7 @@ async def test_nothing_is_deleted_when_the_reasons_for_it_cannot_be_read_again(a
     assert api.writes == []
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_cluster_that_returns_after_the_plan_keeps_its_profile(api, hub, one_pass):
     await hub.bind_prod("a")
     await one_pass()
@@ -116,6 +118,7 @@ async def test_a_cluster_that_returns_after_the_plan_keeps_its_profile(api, hub,
     assert api.writes == []
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_profile_replaced_just_before_its_deletion_survives(api, kube, hub, one_pass, namespace):
     async def replace(_):
         await kube.delete(PROFILE, "a", namespace)

@@ -100,6 +100,7 @@ async def test_the_planner_follows_the_profiles_and_the_targets_pods(scene, kind
     assert "pods" not in scene.planner.records[-1]
 
 
+@pytest.mark.promise(name="careful-built-ins")
 async def test_nothing_more_is_read_or_sent_until_the_flag_is_turned_on(api, scene):
     await scene.create()
     await scene.start({"kubeconfig": api.kubeconfig})

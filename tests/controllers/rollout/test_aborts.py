@@ -32,6 +32,7 @@ def handle(fleet, suffix):
     return fleet.harness.client.get_workflow_handle(fleet.harness.instance + suffix)
 
 
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_an_abort_stands_through_everything_but_a_retry(fleet):
     node, demo, proxy = await hold_a_node(fleet)
     harness, item = fleet.harness, f"demo/{node}"
@@ -82,6 +83,7 @@ async def says(fleet, text):
     return text in (await fleet.harness.reconcile(fleet.controller, "all"))["error"]
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_an_error_on_a_status_write_cancels_no_operation(fleet):
     node, demo, proxy = await hold_a_node(fleet)
     operation = handle(fleet, f"~UpdateNode/demo/{node}")
@@ -98,6 +100,7 @@ async def test_an_error_on_a_status_write_cancels_no_operation(fleet):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_more_than_100_failures_stand_through_a_pause(fleet):
     nodes = await fleet.add_nodes(105)
     demo, proxy = await fleet.create(), await fleet.proxy()

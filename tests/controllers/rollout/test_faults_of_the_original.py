@@ -136,6 +136,7 @@ async def test_a_lost_post_interrupt_stage_resumes_there(fleet, form):
     assert demo.stages(node) == ["apply", "config", "interrupt", "post-interrupt", "post-interrupt"]
 
 
+@pytest.mark.promise(name="careful-rollouts")
 async def test_an_interrupt_that_is_made_again_after_an_edit_keeps_its_resource_id(fleet, form):
     [node] = await fleet.add_nodes(1, hold("interrupt"))
     demo = await fleet.create(packages={"kernel": package(interrupt=REBOOT)})

@@ -36,6 +36,7 @@ async def status(processes):
 
 
 @skyhook_only
+@pytest.mark.promise(name="careful-rollouts")
 async def test_a_previewed_rollout_takes_those_batches_one_approval_at_a_time(
     api, fleet, processes, tmp_path
 ):
@@ -107,6 +108,7 @@ async def test_a_previewed_rollout_takes_those_batches_one_approval_at_a_time(
 
 
 @skyhook_only
+@pytest.mark.promise(name="careful-rollouts")
 async def test_a_soak_holds_the_place_and_a_failure_while_no_worker_ran_halts_the_rollout(fleet):
     one, two = await fleet.add_nodes(2)
     labels = {"app": "agent"}
@@ -161,6 +163,7 @@ async def test_a_soak_holds_the_place_and_a_failure_while_no_worker_ran_halts_th
 
 
 @skyhook_only
+@pytest.mark.promise(name="careful-rollouts")
 async def test_no_node_is_cordoned_outside_the_window_and_a_mistyped_one_starts_nothing(fleet):
     closed = f"{datetime.now(UTC) + timedelta(days=3):%a} 02:00-06:00 Europe/Berlin"
     always = "daily 00:00-24:00 Europe/Berlin"
@@ -193,6 +196,7 @@ async def test_no_node_is_cordoned_outside_the_window_and_a_mistyped_one_starts_
 
 
 @nodewright_only
+@pytest.mark.promise(name="honest-status")
 async def test_status_shows_a_failed_stages_log_and_watch_exits_with_1(fleet, processes):
     one, _ = await fleet.add_nodes(2, fail("config", log="checking\nno space left \x1b[2J"))
     await fleet.create(interruptionBudget={"count": 1})
@@ -210,6 +214,7 @@ async def test_status_shows_a_failed_stages_log_and_watch_exits_with_1(fleet, pr
 
 
 @skyhook_only
+@pytest.mark.promise(name="careful-rollouts")
 async def test_with_surge_a_rollout_passes_a_single_replica_with_no_downtime(fleet):
     await fleet.add_nodes(2)
     opt_in = {"metadata": {"annotations": {"eviction-autoscaler.azure.com/enable": "true"}}}

@@ -80,6 +80,7 @@ async def why_blocked(query, url, **files):
     )
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_query_blocks_unless_prometheus_says_that_it_returns_nothing(prometheus, ports):
     assert await why_blocked(QUIET, prometheus) == ""
     assert 'returns {alertname="CephRebuilding"}' in await why_blocked(FIRING, prometheus)
@@ -209,6 +210,7 @@ async def test_a_gate_holds_the_next_node_through_a_restart_and_none_past_its_fi
 
 @pytest.mark.slow
 @skyhook_only
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_missing_right_and_a_firing_query_close_the_gates(fleet, prometheus, processes, tmp_path):
     await fleet.add_nodes(1)
     required = f"{SERVICE.plural}/default/kubernetes spec.type=ClusterIP"

@@ -24,6 +24,7 @@ def test_rollout_uses_the_names_that_operations_do():
 
 @pytest.mark.slow
 @nodewright_only
+@pytest.mark.promise(name="limits-and-holds")
 async def test_a_rollout_and_an_operation_wait_for_each_other_and_say_so(fleet, monkeypatch):
     async def switch_over(operation, job):
         async with operation.holding(NODE, node):

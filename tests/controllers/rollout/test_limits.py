@@ -46,6 +46,7 @@ def serving(fleet, app, when):
 
 
 @pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.promise(name="careful-rollouts")
 async def test_longwatchs_own_pod_always_has_a_place(fleet, count):
     await fleet.add_nodes(count)
     await deploy(fleet, "longwatch", 1, {OWN_POD: "true"})

@@ -21,6 +21,7 @@ async def goes_down(fleet, node):
     await fleet.until(lambda: annotations_of(fleet.node(node)).get(REBOOTING, "").startswith("down"))
 
 
+@pytest.mark.promise(name="careful-rollouts")
 async def test_a_node_stays_out_until_a_delayed_reboot_has_come(fleet):
     [first] = await fleet.add_nodes(1, reboot_kind="delayed", shutdown_seconds=math.inf)
     await fleet.add_nodes(1)
@@ -35,6 +36,7 @@ async def test_an_edit_during_config_leaves_the_interrupt_a_folder(fleet):
     await reboots.edit_before_the_interrupt(fleet, fleet.release)
 
 
+@pytest.mark.promise(name="careful-rollouts")
 async def test_a_shutdown_that_ends_the_agent_is_no_failure(fleet):
     await fleet.add_nodes(1, reboot_kind="slow-shutdown", shutdown_seconds=3)
     await fleet.add_nodes(1)

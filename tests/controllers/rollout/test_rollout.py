@@ -48,6 +48,7 @@ async def abort_the_first_of_two_nodes(fleet):
 
 
 @skyhook_only
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_an_aborted_operation_halts_its_node_until_it_is_retried(fleet):
     demo, one, two, operation = await abort_the_first_of_two_nodes(fleet)
     message = (await demo.reports("OperationFailed"))["message"]
@@ -132,6 +133,7 @@ async def test_it_refuses_to_run_without_an_agent_image_or_a_view_of_every_pod(h
 
 @skyhook_only
 @pytest.mark.slow
+@pytest.mark.promise(name="careful-rollouts")
 async def test_a_config_change_that_is_cut_short_is_finished_before_any_node_runs_it(fleet):
     one, two = await fleet.add_nodes(2)
     demo, proxy = await fleet.create(packages={"tuning": package(configMap={"a": "1"})}), await fleet.proxy()
@@ -152,6 +154,7 @@ async def test_a_config_change_that_is_cut_short_is_finished_before_any_node_run
 
 @pytest.mark.slow
 @skyhook_only
+@pytest.mark.promise(name="honest-status")
 async def test_the_api_server_stores_the_largest_status_of_5000_nodes(fleet, form):
     # With names this long, nodeStatus and nodeBootIds only just fit.
     status = status_of_5000_nodes(90)

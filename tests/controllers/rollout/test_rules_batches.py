@@ -135,6 +135,7 @@ def test_cordoned_nodes_are_picked_first_when_the_status_is_lost():
 @pytest.mark.parametrize("by_hand", [False, True], ids=["our cordon", "a person's cordon"])
 @pytest.mark.parametrize("key", ["node.kubernetes.io/unreachable", "node.cilium.io/agent-not-ready"])
 @pytest.mark.parametrize("stage", ["interrupt", "uninstall-interrupt"])
+@pytest.mark.promise(name="careful-rollouts")
 def test_a_rebooting_node_keeps_its_place_under_any_taint(key, by_hand, stage):
     def packages(remove):
         return {"kernel": package(interrupt=REBOOT, uninstall={"enabled": True, "apply": remove})}
@@ -284,6 +285,7 @@ def test_the_metrics_follow_the_status_and_go_with_the_object():
 @pytest.mark.parametrize(
     ("length", "left_out"), [(45, ["nodeState"]), (253, ["nodeState", "nodeStatus", "nodeBootIds"])]
 )
+@pytest.mark.promise(name="honest-status")
 def test_the_status_of_5000_nodes_fits_and_says_what_it_left_out(length, left_out):
     status = status_of_5000_nodes(length)
     assert len(orjson.dumps(status)) < 1.3 * 2**20

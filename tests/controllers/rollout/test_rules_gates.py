@@ -45,6 +45,7 @@ def test_an_approval_of_the_first_batch_lets_the_rest_go_but_not_the_next_versio
 
 
 @pytest.mark.parametrize("mode", ["first-batch", "every-batch"])
+@pytest.mark.promise(name="careful-rollouts")
 def test_an_edit_voids_an_approval_and_earns_no_free_batch(mode):
     model = gated(approval=mode).run()
     model.set_options(approved=approval_of(model.rollout()))

@@ -161,6 +161,7 @@ def test_a_window_belongs_to_the_day_on_which_it_opens():
         ("Sun 01:00-05:00 Australia/Lord_Howe", "2030-10-05", "2030-10-05T14:30", 210),
     ],
 )
+@pytest.mark.promise(name="careful-rollouts")
 def test_a_window_follows_the_clock_on_the_wall_when_it_changes(text, day, opens, minutes):
     window, start = read_window(text), utc(day)
     assert window.opens(start).astimezone(UTC) == utc(opens)

@@ -237,6 +237,7 @@ class RandomCluster:
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.promise(name="careful-rollouts")
 def test_no_rule_is_broken_and_a_rollout_finishes_or_names_what_stops_it(seed):
     cluster = RandomCluster(seed, mishaps=0.2)
     cluster.run()

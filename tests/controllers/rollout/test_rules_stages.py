@@ -219,6 +219,7 @@ def test_a_lost_config_map_is_made_again_without_running_anything(shape):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.promise(name="careful-rollouts")
 def test_in_any_order_and_with_crashes_each_stage_runs_once_and_within_the_budget(shape, seed):
     chance, packages = random.Random(seed), {}
     for name in ("aa", "bb", "cc", "dd"):

@@ -30,6 +30,7 @@ async def one_pass(api, harness, fleet):
     return run
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_it_writes_only_its_labels_once_per_node_and_a_settled_pass_is_two_reads(api, fleet, one_pass):
     await fleet.add_skyhook("drivers", GPUS)
     for name in ("a", "b"):
@@ -70,6 +71,7 @@ async def test_no_label_is_removed_while_the_skyhooks_cannot_be_listed(api, flee
     assert api.writes == []
 
 
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_skyhook_that_returns_after_the_plan_keeps_its_labels(api, kube, fleet, one_pass):
     await fleet.add_node("a", GPU)
     await one_pass()

@@ -47,6 +47,7 @@ def reason(obj, type):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="careful-built-ins")
 async def test_under_one_budget_for_two_deployments_the_single_replica_is_never_without_a_ready_pod(
     shop, kube
 ):
@@ -86,6 +87,7 @@ async def share_a_budget(shop, pods):
     await shop.healthy(pods)
 
 
+@pytest.mark.promise(name="careful-built-ins")
 async def test_a_second_drain_cannot_spend_a_surge_on_another_workloads_only_pod(shop, kube):
     await shop.create(released("db"))
     (only,) = await eventually(lambda: shop.pods("db", shop.nodes[0]))
@@ -169,6 +171,7 @@ async def test_a_surge_pod_that_cannot_be_scheduled_is_named_at_once(shop, kube)
     await shop.reports("Ready/Reconciled")
 
 
+@pytest.mark.promise(name="careful-built-ins")
 async def test_a_stuck_rollout_gets_no_surge_and_loses_no_healthy_pod(shop, kube):
     await shop.deploy(replicas=3)
     await shop.add_node()
@@ -184,6 +187,7 @@ async def test_a_stuck_rollout_gets_no_surge_and_loses_no_healthy_pod(shop, kube
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="careful-built-ins")
 async def test_a_scale_back_waits_for_a_rollout_that_got_stuck_during_the_surge(shop):
     await shop.block(replicas=3)
     await shop.start(surge)
@@ -274,6 +278,7 @@ async def test_under_a_real_hpa_without_metrics_the_replicas_go_back(hpa_control
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="no-needless-work")
 async def test_a_cordon_causes_passes_only_for_the_budgets_with_pods_on_that_node(shop, kube, namespace):
     idle = [f"app-{number}" for number in range(5)]
     await asyncio.gather(*map(shop.deploy, idle))

@@ -45,6 +45,7 @@ async def test_a_conflict_and_a_lost_answer_are_retried_without_doubling_the_sur
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="fresh-writes")
 async def test_a_users_rescale_just_before_the_scale_back_lands_is_kept(api, shop):
     await shop.block()
     await shop.start(surge, kubeconfig=api.kubeconfig)
@@ -73,6 +74,7 @@ async def test_a_scale_back_reads_everything_again(api, shop, kube):
 
 
 @pytest.mark.parametrize(("verb", "resource"), [("get", "nodes"), ("list", "pods")])
+@pytest.mark.promise(name="fresh-writes")
 async def test_what_could_not_be_read_is_not_taken_for_the_end_of_the_drain(api, shop, verb, resource):
     await shop.block()
     await shop.start(surge, kubeconfig=api.kubeconfig)
@@ -99,6 +101,7 @@ async def test_a_surge_whose_autoscaler_was_forced_away_while_longwatch_was_down
     await shop.rests_at(1, HORIZONTAL_POD_AUTOSCALER)
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_a_settled_key_costs_eight_reads_and_lists_no_pods(api, shop, kube):
     await shop.deploy(replicas=3, budget={"minAvailable": 1})
     await set_cordon(kube, shop.nodes[0])

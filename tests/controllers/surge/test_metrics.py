@@ -34,6 +34,7 @@ def figures():
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="honest-status")
 async def test_a_surge_is_counted_once_whatever_is_planned_or_retried(api, shop, kube, namespace):
     before = figures()
 

@@ -33,6 +33,7 @@ async def cordon_under_a_budget(shop):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="careful-built-ins")
 async def test_the_replicas_go_back_to_all_their_owners_even_if_the_first_attempts_fail(api, shop):
     await shop.apply(deployment())
     await shop.apply(deployment(), manager="flux")
@@ -68,6 +69,7 @@ async def test_gitops_under_an_hpa_syncs_through_a_surge_if_it_leaves_out_both_c
     await shop.surged_to(2)
 
 
+@pytest.mark.promise(name="careful-built-ins")
 async def test_an_hpas_floor_and_replicas_set_through_the_scale_subresource_go_back_to_their_owners(shop):
     await shop.apply(deployment(replicas=0), hpa())
     await shop.kubectl("scale", "deployment/web", "--replicas=1")

@@ -225,6 +225,7 @@ def test_a_surge_neither_grows_nor_ends_while_an_evicted_pod_of_another_workload
     assert counts(model) == {"web": 2, "db": 2, "queue": 3}
 
 
+@pytest.mark.promise(name="careful-built-ins")
 def test_no_order_of_evictions_that_a_surge_allows_leaves_a_workload_without_a_ready_pod():
     """The worst case: every pod gets ready, then drains of any nodes spend all they may on one workload."""
     surges = 0

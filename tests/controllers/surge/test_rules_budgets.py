@@ -123,6 +123,7 @@ def test_under_an_autoscaler_the_count_follows_the_floor_and_not_a_surge():
         ),
     ],
 )
+@pytest.mark.promise(name="careful-built-ins")
 def test_a_generated_budget_that_is_no_longer_wanted_is_deleted_only_under_the_flag(upset, create):
     model = generated(create=create)
     upset(model)
@@ -242,6 +243,7 @@ def test_a_pin_lasts_as_long_as_azures_surge_and_then_nothing_of_it_is_left(endi
         ),
     ],
 )
+@pytest.mark.promise(name="careful-built-ins")
 def test_the_finalizer_goes_whatever_state_the_pin_is_in(snapshot, pin, least_after, left, warned):
     model = pinned(snapshot, pin)
     model.patch(EAS, {"metadata": {"finalizers": [PIN_FINALIZER]}})

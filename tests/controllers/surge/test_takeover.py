@@ -69,6 +69,7 @@ async def test_on_request_a_budget_is_created_kept_up_and_deleted_as_its_deploym
     await needs(shop, 2)
 
 
+@pytest.mark.promise(name="careful-built-ins")
 async def test_with_no_flag_azures_budget_follows_a_scale_down_and_none_is_created_or_deleted(shop, kube):
     await shop.create(deployment("bare", max_unavailable=0))
     await shop.deploy(replicas=3, max_unavailable=0)
@@ -114,6 +115,7 @@ async def test_azures_surge_and_pin_last_until_the_drain_ends_and_then_leave_not
 
 
 @pytest.mark.parametrize("reason", ["BudgetNotRestored", "WriteForbidden"])
+@pytest.mark.promise(name="careful-built-ins")
 async def test_a_pinned_autoscaler_can_be_deleted_even_if_its_budget_cannot_be_restored(api, shop, reason):
     await shop.deploy()
     await shop.opt(None)

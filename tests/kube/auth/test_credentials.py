@@ -108,6 +108,7 @@ async def test_a_read_with_a_renewed_token_does_not_share_the_refusal_of_the_old
     assert await asyncio.gather(first, third) == [None, None]
 
 
+@pytest.mark.promise(name="credentials")
 async def test_a_rotated_token_file_is_used_before_the_old_token_fails(
     stack, tmp_path, connect, proxy, monkeypatch
 ):
@@ -127,6 +128,7 @@ async def test_a_rotated_token_file_is_used_before_the_old_token_fails(
     assert "next" not in str(caught.value)
 
 
+@pytest.mark.promise(name="credentials")
 async def test_a_plugin_runs_once_for_each_expiry(stack, plugin, connect):
     expiry = datetime.now(UTC) + timedelta(seconds=1.5)
     plugin.issues(token=stack.token, expirationTimestamp=expiry.isoformat())
@@ -141,6 +143,7 @@ async def test_a_plugin_runs_once_for_each_expiry(stack, plugin, connect):
     assert [run["spec"]["cluster"]["server"] for run in plugin.runs] == [stack.server] * 2
 
 
+@pytest.mark.promise(name="credentials")
 async def test_a_401_on_several_watches_causes_one_refresh(stack, kube, plugin, connect, proxy, namespace):
     plugin.issues(token=stack.token)
     client = await connect(plugin.user, proxy)
@@ -192,6 +195,7 @@ async def test_credentials_that_stay_refused_do_not_run_the_plugin_for_each_requ
         ),
     ],
 )
+@pytest.mark.promise(name="credentials")
 async def test_a_failing_plugin_is_reported_and_tried_again(
     stack, plugin, connect, monkeypatch, script, expected
 ):

@@ -72,6 +72,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.promise(name="credentials")
 async def test_it_picks_the_cluster_that_kubectl_picks(stack, kube, tmp_path, monkeypatch, form):
     good = config({"server": stack.server, "certificate-authority": "ca.crt"}, {"tokenFile": "../token"})
     documents = FORMS[form](good)
@@ -178,6 +179,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("expected", FAULTS)
+@pytest.mark.promise(name="credentials")
 async def test_a_fault_gets_one_line_that_names_it_and_no_credential(tmp_path, monkeypatch, expected):
     monkeypatch.setenv("KUBECONFIG", write_all(tmp_path, FAULTS[expected]))
     with pytest.raises(ConfigError) as caught:

@@ -171,6 +171,7 @@ async def test_a_trusted_issuer_renews_the_token(issuer, log_in, connect, tmp_pa
 
 
 @pytest.mark.parametrize("authority", [b"", self_signed("other")[0]], ids=["system", "another"])
+@pytest.mark.promise(name="credentials")
 async def test_an_issuer_that_is_not_trusted_is_sent_nothing(issuer, log_in, refusal, authority):
     error = await refusal(log_in(idp_certificate_authority_data=base64.b64encode(authority).decode()))
     assert "certificate that is refused (self-signed certificate)" in error
@@ -184,6 +185,7 @@ async def test_a_trusted_certificate_for_another_name_is_refused(issuer, log_in,
     assert issuer.requests == []
 
 
+@pytest.mark.promise(name="credentials")
 async def test_nothing_is_sent_over_plain_http(issuer, log_in, refusal):
     assert "idp-issuer-url is not an https URL" in await refusal(log_in(idp_issuer_url=issuer.plain_url))
     issuer.answers[DISCOVERY] = lambda: web.json_response({"token_endpoint": f"{issuer.plain_url}/token"})
@@ -193,6 +195,7 @@ async def test_nothing_is_sent_over_plain_http(issuer, log_in, refusal):
 
 @pytest.mark.parametrize("path", [DISCOVERY, "/token"])
 @pytest.mark.parametrize("to", ["url", "plain_url"])
+@pytest.mark.promise(name="credentials")
 async def test_a_redirect_is_not_followed(issuer, log_in, refusal, path, to):
     issuer.answers[path] = lambda: web.Response(status=307, headers={"Location": f"{getattr(issuer, to)}/on"})
     assert "HTTP 307, and redirects are not followed" in await refusal(log_in())

@@ -138,6 +138,7 @@ def widget(namespace, name="w", **spec):
     return {"metadata": {"name": name, "namespace": namespace}, "spec": {"image": "app"} | spec}
 
 
+@pytest.mark.promise(name="bad-input")
 async def test_the_server_and_the_model_agree_on_every_value(kube, namespace):
     async def verdicts(body):
         try:

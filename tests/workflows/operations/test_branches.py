@@ -23,6 +23,7 @@ async def abort(harness, item):
     await harness.client.get_workflow_handle(operation_id(harness.instance, "Pair", item)).signal("abort")
 
 
+@pytest.mark.promise(name="clean-up")
 async def test_a_failure_in_one_branch_runs_the_clean_up_of_the_other(pairs, harness):
     await pairs.trouble("a1", "begin", "hang")
     await pairs.want("a")
@@ -32,6 +33,7 @@ async def test_a_failure_in_one_branch_runs_the_clean_up_of_the_other(pairs, har
     assert [await pairs.steps(item) for item in ("a1", "a2")] == [CUT_SHORT] * 2
 
 
+@pytest.mark.promise(name="clean-up")
 async def test_an_abort_waits_for_the_clean_up_of_the_slowest_branch(pairs, harness):
     await pairs.trouble("a2", "tidy", "hang")
     await pairs.want("a")
@@ -45,6 +47,7 @@ async def test_an_abort_waits_for_the_clean_up_of_the_slowest_branch(pairs, harn
     assert await pairs.steps("a2") == CUT_SHORT
 
 
+@pytest.mark.promise(name="clean-up")
 async def test_an_abort_does_not_cut_short_a_clean_up_that_gathers_its_steps(pairs, harness):
     for item in ("c1", "c2"):
         await pairs.trouble(item, "tidy", "hang")

@@ -160,6 +160,7 @@ def _replays_every_task(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="clean-up")
 async def test_an_abort_spares_every_form_of_clean_up_and_takes_effect_after_it(fleet):
     await fleet.start()
     await fleet.want(FORMS, {"value": "cleans_up_and_acts"})
@@ -184,6 +185,7 @@ async def test_an_abort_ends_what_is_no_clean_up(fleet, body):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="clean-up")
 async def test_a_forced_abort_ends_a_clean_up_that_hangs(fleet, processes):
     await fleet.start()
     await fleet.want(["finally"], {"value": "cleans_up_and_acts"})
@@ -197,6 +199,7 @@ async def test_a_forced_abort_ends_a_clean_up_that_hangs(fleet, processes):
     assert await fleet.steps("finally") == ["begin", "tidy"]
 
 
+@pytest.mark.promise(name="clean-up")
 async def test_once_a_clean_up_has_begun_other_branches_start_only_their_own(fleet):
     await fleet.start()
     await fleet.trouble("a", "begin", "fatal")
@@ -219,6 +222,7 @@ async def test_a_branch_that_handles_its_own_error_leaves_the_others_alone(fleet
     assert await fleet.steps("slow") == ["act"]
 
 
+@pytest.mark.promise(name="honest-status")
 async def test_a_failure_keeps_its_first_error_and_its_finished_steps(fleet, harness):
     await fleet.start()
     await fleet.want("a", {"value": "fails_twice"})

@@ -16,6 +16,7 @@ BEGUN = ["one", "two"]
 UNDONE = [*BEGUN, "undo-two", "undo-one"]
 
 
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_pass_gets_what_perform_returned_for_as_long_as_the_item_is_done(changes):
     await changes.start()
     await changes.open("a")
@@ -51,6 +52,7 @@ async def test_a_write_of_a_pass_takes_any_number_of_arguments(changes):
     await eventually(has_written)
 
 
+@pytest.mark.promise(name="clean-up")
 async def test_undo_steps_run_last_first_and_one_that_fails_stops_no_other(changes):
     await changes.start()
     await changes.trouble("a", "two", "fatal")
@@ -116,6 +118,7 @@ async def test_a_wait_looks_as_often_as_it_is_told_at_what_cannot_be_watched(cha
     assert len(looks) == 5
 
 
+@pytest.mark.promise(name="clean-up")
 async def test_cancel_rolls_one_item_back_and_keeps_it_from_starting_while_it_is_called(changes):
     await changes.start()
     await changes.want("ab")
@@ -130,6 +133,7 @@ async def test_cancel_rolls_one_item_back_and_keeps_it_from_starting_while_it_is
     await changes.ran("a", UNDONE + BEGUN)
 
 
+@pytest.mark.promise(name="clean-up")
 async def test_a_clean_up_is_cut_off_after_its_grace_and_the_item_stays_failed(changes):
     await changes.start()
     await changes.trouble("a", "undo-two", "hang")
@@ -149,6 +153,7 @@ async def test_a_clean_up_is_cut_off_after_its_grace_and_the_item_stays_failed(c
 
 
 @pytest.mark.parametrize("stop", ["failure", "abort"])
+@pytest.mark.promise(name="clean-up")
 async def test_cancel_leaves_a_failure_standing_that_is_still_rolling_back(changes, stop):
     await changes.start()
     await changes.trouble("a", "undo-two", "hang")
@@ -168,6 +173,7 @@ async def test_cancel_leaves_a_failure_standing_that_is_still_rolling_back(chang
     assert await changes.steps("a") == UNDONE
 
 
+@pytest.mark.promise(name="clean-up")
 async def test_a_pass_sees_a_stuck_operation_and_can_cancel_it(changes, monkeypatch):
     await changes.start()
     await changes.want("a")
@@ -188,6 +194,7 @@ async def test_a_pass_sees_a_stuck_operation_and_can_cancel_it(changes, monkeypa
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.promise(name="clean-up")
 async def test_a_rollback_runs_whole_with_the_worker_killed_after_each_step(changes, harness):
     await changes.start(worker=False)
     kills = await harness.start_crashing_worker(PATH)
@@ -201,6 +208,7 @@ async def test_a_rollback_runs_whole_with_the_worker_killed_after_each_step(chan
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_result_and_a_cut_off_outlive_the_loss_of_temporal(stack, changes, harness, monkeypatch):
     monkeypatch.setattr(gate, "TAKEOVER_AFTER", 1)
     await changes.start()
@@ -223,6 +231,7 @@ async def test_a_result_and_a_cut_off_outlive_the_loss_of_temporal(stack, change
 
 
 @pytest.mark.parametrize("cancel_unwanted", [False, True])
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_a_failure_is_not_forgotten_while_its_item_is_left_out(changes, cancel_unwanted):
     await changes.start()
     await changes.trouble("a", "two", "fatal")

@@ -18,6 +18,7 @@ EACH = 100
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.promise(name="limits-and-holds")
 async def test_200_operations_in_two_instances_never_share_an_object(
     stack, kube, namespace, harness, processes
 ):

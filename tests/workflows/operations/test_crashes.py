@@ -11,6 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 CONTROLLER = "tests.support.procedures:controller"
 
 
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_worker_killed_after_each_step_repeats_none_and_keeps_the_limit(fleet, harness):
     await fleet.start(worker=False)
     kills = await harness.start_crashing_worker(CONTROLLER)
@@ -22,6 +23,7 @@ async def test_a_worker_killed_after_each_step_repeats_none_and_keeps_the_limit(
     assert await fleet.most_at_once() == 1
 
 
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_step_whose_result_is_lost_runs_again_unless_it_may_run_only_once(fleet, harness):
     await fleet.start(worker=False)
     await harness.start_crashing_worker(CONTROLLER, lose_results=True)
@@ -32,6 +34,7 @@ async def test_a_step_whose_result_is_lost_runs_again_unless_it_may_run_only_onc
     assert await fleet.steps("a") == ["begin", "begin", "act", "tidy", "tidy", "finish", "finish"]
 
 
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_wait_survives_a_restart_of_temporal(stack, fleet):
     await fleet.start()
     await fleet.want("ab", limit=1)

@@ -40,6 +40,7 @@ async def held(fleet, monkeypatch):
     return fleet
 
 
+@pytest.mark.promise(name="suspension")
 async def test_an_operation_that_is_aborted_while_it_gives_way_runs_no_step(held):
     await held.handle("b").signal("abort")
     await held.state("b", "failed")
@@ -53,6 +54,7 @@ async def test_a_test_can_skip_giving_way(held):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="suspension")
 async def test_an_operation_that_is_suspended_while_it_gives_way_begins_only_when_resumed(held):
     await held.handle("b").signal("suspend")
     await held.state("b", "suspended")

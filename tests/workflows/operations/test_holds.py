@@ -54,6 +54,7 @@ async def one_holds_and_one_waits(changes):
     await says(changes, "b", f"ConfigMap {changes.namespace}/x, which is held by Change a (instance ")
 
 
+@pytest.mark.promise(name="limits-and-holds")
 async def test_a_second_operation_waits_for_the_holder_and_both_name_the_other(changes, processes):
     await changes.start()
     await one_holds_and_one_waits(changes)
@@ -69,6 +70,7 @@ async def test_a_second_operation_waits_for_the_holder_and_both_name_the_other(c
 
 
 @pytest.mark.parametrize("end", ["failure", "abort", "cut-off", "termination", "lost-record"])
+@pytest.mark.promise(name="limits-and-holds")
 async def test_however_the_holder_ends_the_waiter_goes_on(changes, end):
     await changes.start()
     await one_holds_and_one_waits(changes)
@@ -106,6 +108,7 @@ async def test_a_persons_hold_stands_and_a_waiter_that_gives_up_leaves_no_mark(c
 
 
 @pytest.mark.parametrize(("text", "state"), [(None, "done"), ("Kim", "failed")])
+@pytest.mark.promise(name="limits-and-holds")
 async def test_no_step_runs_without_its_hold(changes, text, state):
     await changes.start()
     await changes.want("a", {"value": "hold x"})
@@ -124,6 +127,7 @@ async def test_no_step_runs_without_its_hold(changes, text, state):
 
 
 @pytest.mark.parametrize("wanted", [("x y", "y x"), ("x y", "y z", "z x")])
+@pytest.mark.promise(name="limits-and-holds")
 async def test_of_operations_that_wait_for_each_other_one_fails(changes, monkeypatch, wanted):
     async def one_then_the_other(operation, job):
         _, first, second = job.value.split()
@@ -150,6 +154,7 @@ async def test_of_operations_that_wait_for_each_other_one_fails(changes, monkeyp
     assert [await marks(changes, name) for name in "xyz"] == [{}] * 3
 
 
+@pytest.mark.promise(name="clean-up")
 async def test_an_undo_step_takes_its_hold_again_and_blocks_may_nest_and_overlap(changes, monkeypatch):
     async def briefly(operation, job):
         async with AsyncExitStack() as stack:
@@ -199,6 +204,7 @@ async def test_what_cannot_be_held_fails_the_operation_with_the_cause(changes, m
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.promise(name="limits-and-holds")
 async def test_a_hold_stands_with_the_worker_killed_after_each_step(changes, harness):
     await changes.start(worker=False)
     kills = await harness.start_crashing_worker(PATH)
@@ -211,6 +217,7 @@ async def test_a_hold_stands_with_the_worker_killed_after_each_step(changes, har
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.promise(name="limits-and-holds")
 async def test_the_holds_of_operations_that_temporal_lost_are_released(stack, changes, harness, monkeypatch):
     monkeypatch.setattr(gate, "TAKEOVER_AFTER", 1)
     await changes.start()

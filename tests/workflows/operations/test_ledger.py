@@ -24,6 +24,7 @@ def wanted_of(inputs, model=Any):
 
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.lists(PASS | NEWS, max_size=30), st.integers(0, 4), st.booleans())
+@pytest.mark.promise(name="limits-and-holds")
 def test_the_limit_holds_and_no_place_stays_empty_whatever_happens(events, limit, count_failed):
     ledger, tokens = Ledger(), map(str, range(1000))
 
@@ -81,11 +82,13 @@ def test_no_more_operations_are_open_than_a_key_can_carry():
         (dict.fromkeys(map(str, range(10_001))), "10001 items are wanted for Op, over the limit of 10000"),
     ],
 )
+@pytest.mark.promise(name="bad-input")
 def test_what_cannot_be_wanted_is_refused_with_its_cause(inputs, says):
     with pytest.raises((TypeError, ValueError), match=says):
         wanted_of(inputs)
 
 
+@pytest.mark.promise(name="steps-keep-their-place")
 def test_an_input_is_the_same_whatever_its_order_and_after_its_class_gains_a_default():
     @dataclass
     class Old:

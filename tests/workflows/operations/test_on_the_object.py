@@ -85,6 +85,7 @@ async def test_a_condition_follows_the_operation(changes, site):
 
 
 @pytest.mark.parametrize("end", ["clean-up", "termination", "terminated before"])
+@pytest.mark.promise(name="clean-up")
 async def test_the_finalizer_goes_after_the_operations(changes, site, end):
     await changes.harness.start(controller, namespaces=[changes.namespace])
     await changes.trouble("a", "undo-one", "hang")

@@ -33,6 +33,7 @@ BODIES["result"] = notes_its_result
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_cancellation_waits_for_a_once_step_and_the_item_does_not_run_again_unasked(
     fleet, monkeypatch
 ):
@@ -64,6 +65,7 @@ async def test_a_cancellation_waits_for_a_once_step_and_the_item_does_not_run_ag
 
 
 @pytest.mark.parametrize(("status", "in_doubt"), [(None, True), (504, True), (403, False)])
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_write_that_gets_no_clear_answer_may_have_run(api, stack, fleet, status, in_doubt):
     await fleet.start(kubeconfig=api.kubeconfig_for(stack.kubeconfig))
     which = {"verb": "create", "resource": "configmaps", "after": in_doubt}
@@ -74,6 +76,7 @@ async def test_a_write_that_gets_no_clear_answer_may_have_run(api, stack, fleet,
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_retry_must_say_whether_to_repeat_or_to_skip_a_once_step(fleet, processes):
     await fleet.start()
     await fleet.open(["r", "s", "r-back", "s-back"])
@@ -124,6 +127,7 @@ async def test_a_terminated_operation_needs_the_same_choice(fleet, processes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("count_failed", [True, False])
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_an_abort_stands_whatever_is_wanted_until_a_retry(fleet, count_failed):
     options = {"cancel_unwanted": True, "count_failed": count_failed}
     await fleet.start()

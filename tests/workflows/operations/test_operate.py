@@ -10,6 +10,7 @@ from longwatch.testing import eventually
 from tests.support.procedures import CUT_SHORT, WHOLE, controller
 
 
+@pytest.mark.promise(name="limits-and-holds")
 async def test_it_starts_items_in_order_up_to_the_limit_and_each_end_wakes_the_key(fleet, kube, namespace):
     await fleet.start()
     await fleet.want("cabd", limit=2)
@@ -34,6 +35,7 @@ async def test_it_starts_items_in_order_up_to_the_limit_and_each_end_wakes_the_k
     } < events
 
 
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_done_item_runs_again_only_with_a_changed_input_or_after_it_was_unwanted(fleet):
     await fleet.start()
     await fleet.want("a", {"value": "1"})
@@ -54,6 +56,7 @@ async def test_a_done_item_runs_again_only_with_a_changed_input_or_after_it_was_
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="limits-and-holds")
 async def test_a_failure_halts_the_rest_even_once_unwanted_unless_the_author_says_otherwise(fleet, kube):
     await fleet.start()
     await fleet.open("abc")
@@ -77,6 +80,7 @@ async def test_a_failure_halts_the_rest_even_once_unwanted_unless_the_author_say
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_failed_item_runs_again_with_a_changed_input(fleet):
     await fleet.start()
     await fleet.trouble("a", "begin", "fatal")
@@ -89,6 +93,7 @@ async def test_a_failed_item_runs_again_with_a_changed_input(fleet):
     assert await fleet.steps("a") == ["begin", *WHOLE]
 
 
+@pytest.mark.promise(name="limits-and-holds")
 async def test_a_second_key_waits_for_an_item_and_takes_others_meanwhile(fleet):
     await fleet.start()
     await fleet.want("a", {"value": "first"})
@@ -102,6 +107,7 @@ async def test_a_second_key_waits_for_an_item_and_takes_others_meanwhile(fleet):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="clean-up")
 async def test_an_unwanted_item_does_not_start_and_finishes_unless_it_is_to_be_cancelled(fleet):
     await fleet.start()
     await fleet.want("abc", limit=2)
@@ -122,6 +128,7 @@ async def test_an_unwanted_item_does_not_start_and_finishes_unless_it_is_to_be_c
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="clean-up")
 async def test_gone_cancels_the_operations_and_waits_for_their_clean_up(fleet, harness):
     await fleet.start()
     await fleet.trouble("a", "tidy", "hang")
@@ -139,6 +146,7 @@ async def test_gone_cancels_the_operations_and_waits_for_their_clean_up(fleet, h
     assert await fleet.steps("a") == CUT_SHORT
 
 
+@pytest.mark.promise(name="bad-input")
 async def test_a_mistaken_call_fails_the_pass_with_its_cause_and_touches_no_operation(fleet, harness):
     await fleet.start()
     await fleet.want("a")
@@ -161,6 +169,7 @@ async def test_a_mistaken_call_fails_the_pass_with_its_cause_and_touches_no_oper
     assert [record["item"] for record in await fleet.records()] == ["a"]
 
 
+@pytest.mark.promise(name="limits-and-holds")
 async def test_a_new_workflow_of_the_key_finds_the_operations_of_one_that_was_terminated(fleet, harness):
     await fleet.start()
     await fleet.open("a")
@@ -183,6 +192,7 @@ async def test_a_new_workflow_of_the_key_finds_the_operations_of_one_that_was_te
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="limits-and-holds")
 async def test_the_limit_and_what_is_done_are_carried_over_continue_as_new(fleet, harness):
     items = [f"n{number}" for number in range(130)]
     await fleet.start()

@@ -12,6 +12,7 @@ from tests.support.procedures import CUT_SHORT, WAIT, WHOLE, Procedure
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="suspension")
 async def test_a_suspended_key_starts_nothing_and_its_operations_and_their_timeouts_stand_still(fleet):
     await fleet.start()
     await fleet.trouble("b", "begin", "hang")
@@ -33,6 +34,7 @@ async def test_a_suspended_key_starts_nothing_and_its_operations_and_their_timeo
     assert await fleet.steps("a") == WHOLE
 
 
+@pytest.mark.promise(name="suspension")
 async def test_resuming_a_key_leaves_suspended_an_operation_that_a_person_suspended(fleet):
     await fleet.start()
     await fleet.want("ab")
@@ -48,6 +50,7 @@ async def test_resuming_a_key_leaves_suspended_an_operation_that_a_person_suspen
     await fleet.ran("a", WHOLE)
 
 
+@pytest.mark.promise(name="bad-input")
 async def test_the_temporal_cli_aborts_retries_and_queries_and_no_signal_wedges_an_operation(stack, fleet):
     async def temporal(*arguments):
         return await asyncio.to_thread(stack.temporal, "workflow", *arguments, "-w", fleet.handle("a").id)
@@ -71,6 +74,7 @@ async def test_the_temporal_cli_aborts_retries_and_queries_and_no_signal_wedges_
     assert await fleet.steps("a") == CUT_SHORT + WHOLE
 
 
+@pytest.mark.promise(name="limits-and-holds")
 async def test_a_retry_waits_for_a_place_and_finishes_an_item_that_looks_unwanted(fleet):
     await fleet.start()
     await fleet.trouble("a", "begin", "fatal")
@@ -87,6 +91,7 @@ async def test_a_retry_waits_for_a_place_and_finishes_an_item_that_looks_unwante
     assert {record["value"] for record in await fleet.records()} == {"1"}
 
 
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_a_terminated_operation_counts_as_failed_until_it_is_retried(fleet, processes):
     await fleet.start()
     await fleet.want("ab", limit=1)
@@ -112,6 +117,7 @@ async def deploy(fleet, monkeypatch, change):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="upgrades")
 async def test_patched_code_carries_open_operations_on_and_failed_ones_need_no_patch(fleet, monkeypatch):
     await fleet.start()
     await fleet.trouble("b", "begin", "fatal")
@@ -131,6 +137,7 @@ async def test_patched_code_carries_open_operations_on_and_failed_ones_need_no_p
 
 @pytest.mark.parametrize("how", ["command", "signal"])
 @pytest.mark.slow
+@pytest.mark.promise(name="upgrades")
 async def test_unpatched_code_shows_as_stuck_and_an_abort_frees_the_place(fleet, processes, monkeypatch, how):
     await fleet.start()
     await fleet.want("ab", limit=1)
@@ -155,6 +162,7 @@ async def test_unpatched_code_shows_as_stuck_and_an_abort_frees_the_place(fleet,
     assert await fleet.steps("a") == ["begin"]
 
 
+@pytest.mark.promise(name="clean-up")
 async def test_gone_does_not_wait_for_an_operation_that_is_terminated_during_its_clean_up(fleet):
     await fleet.start()
     await fleet.trouble("a", "tidy", "hang")
@@ -177,6 +185,7 @@ async def test_gone_does_not_wait_for_an_operation_that_is_terminated_during_its
 
 @pytest.mark.parametrize("how", ["cancel", "abort a retry"])
 @pytest.mark.slow
+@pytest.mark.promise(name="stopped-stays-stopped")
 async def test_stopping_a_failed_operation_never_makes_it_run_again(fleet, processes, how):
     await fleet.start()
     await fleet.trouble("a", "begin", "fatal")
@@ -198,6 +207,7 @@ async def test_stopping_a_failed_operation_never_makes_it_run_again(fleet, proce
     await fleet.key_sees(done="ab")
 
 
+@pytest.mark.promise(name="limits-and-holds")
 async def test_a_restarted_key_counts_operations_that_temporal_does_not_list_yet(
     fleet, processes, monkeypatch
 ):

@@ -29,6 +29,7 @@ async def waiting_for(fleet, item, text):
     await eventually(says)
 
 
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_failed_step_is_retried_alone_and_says_why(fleet):
     labels = {"controller": "fleet", "operation": "Procedure"}
     before = REGISTRY.get_sample_value("longwatch_operations_total", labels | {"state": "done"}) or 0
@@ -49,6 +50,7 @@ async def test_a_failed_step_is_retried_alone_and_says_why(fleet):
     assert REGISTRY.get_sample_value("longwatch_operation_step_seconds_sum", timed) > 0
 
 
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_step_fails_at_its_timeout_or_at_once_if_no_retry_can_help_or_it_may_run_only_once(fleet):
     await fleet.start()
     await fleet.open("abc")
@@ -106,6 +108,7 @@ async def test_an_error_with_no_message_still_fails_the_operation(fleet):
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_once_step_that_a_shutdown_cuts_short_says_that_it_may_have_run(fleet, harness):
     await fleet.start()
     await fleet.open("a")
@@ -118,6 +121,7 @@ async def test_a_once_step_that_a_shutdown_cuts_short_says_that_it_may_have_run(
     assert await fleet.steps("a") == WHOLE
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_a_wait_times_out_with_what_it_waited_for_and_the_clean_up_runs(fleet, harness):
     await fleet.start()
     await fleet.want("a", {"wait": 0.5})
@@ -138,6 +142,7 @@ async def test_a_sleep_is_a_timer_that_a_test_can_skip(fleet, harness):
     await fleet.ran("a", WHOLE)
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_a_wait_looks_again_on_each_change_and_its_history_does_not_grow(
     api, stack, fleet, monkeypatch
 ):
@@ -161,6 +166,7 @@ async def test_a_wait_looks_again_on_each_change_and_its_history_does_not_grow(
     await fleet.ran("a", WHOLE)
 
 
+@pytest.mark.promise(name="no-needless-work")
 async def test_a_wait_for_what_cannot_be_watched_looks_again_on_a_timer(stack, fleet, monkeypatch):
     monkeypatch.setattr("longwatch.activities.operation_step.RECHECK_INTERVAL", 0.2)
     rules = [
@@ -175,6 +181,7 @@ async def test_a_wait_for_what_cannot_be_watched_looks_again_on_a_timer(stack, f
     await fleet.ran("a", WHOLE)
 
 
+@pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_wait_moves_to_the_next_worker_when_its_own_shuts_down(fleet, harness):
     await fleet.start()
     await fleet.want("a")
@@ -186,6 +193,7 @@ async def test_a_wait_moves_to_the_next_worker_when_its_own_shuts_down(fleet, ha
 
 
 @pytest.mark.parametrize("how", ["signal", "cancel"])
+@pytest.mark.promise(name="clean-up")
 async def test_an_abort_runs_the_whole_clean_up_with_its_retries_and_leaves_it_failed(fleet, how):
     await fleet.start()
     await fleet.trouble("a", "finish", "error")
@@ -231,6 +239,7 @@ class Brancher(KeyWorkflow):
         await self.operate(Branches, {"a": Job("a")}, limit=1)
 
 
+@pytest.mark.promise(name="clean-up")
 async def test_the_clean_up_of_an_abort_waits_for_the_steps_of_all_branches_to_stop(fleet, harness):
     controller = Controller(
         "brancher",
@@ -301,6 +310,7 @@ async def test_a_batch_that_would_drop_items_fails_its_step(fleet, monkeypatch):
 
 
 @pytest.mark.parametrize(("verbs", "is_watched"), [("get", False), ("get list watch", True)])
+@pytest.mark.promise(name="credentials")
 async def test_a_wait_polls_a_secret_unless_the_author_granted_more(
     api, stack, fleet, monkeypatch, verbs, is_watched
 ):
