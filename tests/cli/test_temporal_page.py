@@ -1,4 +1,4 @@
-"""Runs the `temporal` commands of docs/reference/temporal-cli.md, in order, with only the instance changed."""
+"""Runs the `temporal` commands of docs/reference/temporal-cli.md, in order, with another instance."""
 
 import asyncio
 import json

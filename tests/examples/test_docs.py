@@ -52,9 +52,5 @@ def test_the_guide_names_every_public_member(public, name):
 
 
 def test_the_plugins_page_names_every_argument_and_worker_option():
-    assert (
-        unmentioned(
-            [*inspect.signature(LongwatchPlugin).parameters, *WORKER_OPTIONS], page("write/plugin.md")
-        )
-        == []
-    )
+    names = [*inspect.signature(LongwatchPlugin).parameters, *WORKER_OPTIONS]
+    assert unmentioned(names, page("write/plugin.md")) == []

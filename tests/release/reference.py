@@ -1,4 +1,4 @@
-"""Writes docs/reference/api.md from the public signatures and docstrings: `python -m tests.release.reference`."""
+"""Writes the API reference from the public signatures and docstrings: `python -m tests.release.reference`."""
 
 import dataclasses
 import inspect
