@@ -15,7 +15,7 @@ from tests.deploy.test_docs import follow  # noqa: F401
 from tests.support.processes import ROOT
 
 CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
-PAGE = (ROOT / "docs" / "embedded-temporal.md").read_text()
+PAGE = (ROOT / "docs/run/embedded-temporal.md").read_text()
 
 
 def test_one_pod_has_a_volume_and_the_rights_of_run(stack):
@@ -77,6 +77,7 @@ def test_values_that_are_meant_for_a_temporal_service_need_its_address(stack, va
 
 
 @pytest.mark.slow
+@pytest.mark.promise(name="crash-safety")
 async def test_the_pages_install_gives_working_controllers_and_its_move_keeps_the_volume(
     stack,
     kube,
