@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from longwatch.core.cache import Cache
     from longwatch.core.context import Context
-    from longwatch.core.declaration import Controller, Right, Watch
+    from longwatch.core.declaration import Controller, Leftover, Right, Watch
     from longwatch.core.outcomes import Again, Done, Failed, Gone, Outcome, Stalled, StepFailed
     from longwatch.core.settings import Settings
     from longwatch.core.wire.operations import OperationStates
@@ -26,6 +26,7 @@ __all__ = [
     "Failed",
     "Gone",
     "KeyWorkflow",
+    "Leftover",
     "LongwatchPlugin",
     "Operation",
     "OperationStates",
@@ -42,7 +43,7 @@ __all__ = [
 _MODULES = {
     "Cache": "core.cache",
     "Context": "core.context",
-    **dict.fromkeys(("Controller", "Right", "Watch"), "core.declaration"),
+    **dict.fromkeys(("Controller", "Leftover", "Right", "Watch"), "core.declaration"),
     **dict.fromkeys(("Again", "Done", "Failed", "Gone", "Outcome", "Stalled", "StepFailed"), "core.outcomes"),
     "Settings": "core.settings",
     "OperationStates": "core.wire.operations",

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import timedelta
 from importlib.util import find_spec
@@ -15,7 +15,7 @@ from longwatch.core.keys import InvalidKey, KeyedBy, KeyOutOfScope, check_key, i
 from longwatch.core.outcomes import Outcome
 from longwatch.core.settings import Settings
 from longwatch.core.step_types import Step, steps_named_by
-from longwatch.kube import NAMESPACE, Json, Kind
+from longwatch.kube import NAMESPACE, Json, Kind, Kube
 
 _VERBS = ("get", "list", "watch", "create", "update", "patch", "delete")
 
@@ -108,6 +108,20 @@ class Right:
             raise ValueError("Kubernetes cannot limit `create` to names; give it a Right of its own")
 
 
+@dataclass(frozen=True)
+class Leftover:
+    """Something that a controller has left behind, for `longwatch uninstall`.
+
+    Attributes:
+        description: One line that names the object and says what `undo` does, or else why it stays.
+        undo: Makes the writes, with preconditions. After a `Conflict` or `NotFound` the controller's
+            leftovers are listed again. Without it, the description is only shown.
+    """
+
+    description: str
+    undo: Callable[[], Awaitable[object]] | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Controller:
     """A controller: what wakes it, and the pass that it runs for each key.
@@ -131,6 +145,8 @@ class Controller:
         resync: Wake every key this often, if that is shorter than the watcher's own period.
         settings: The controller's settings. `configured` changes them.
         requires: Modules that the pass imports, each with the command that installs it.
+        leftovers: For `longwatch uninstall`, an async generator that takes the cluster and the settings, and
+            yields each `Leftover`. It only reads. It raises `StepFailed` if uninstalling now would do harm.
     """
 
     name: str
@@ -149,6 +165,7 @@ class Controller:
     resync: timedelta | None = None
     settings: Settings = field(default_factory=Settings)
     requires: Mapping[str, str] = field(default_factory=dict)
+    leftovers: Callable[[Kube, Any], AsyncIterator[Leftover]] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.workflow, type) and not self.steps:
@@ -228,6 +245,8 @@ def _first_fault(controller: Controller) -> str | None:
             return f"{getattr(function, '__name__', function)} must be an async function that takes a Context"
     if controller.first_read and len(inspect.signature(controller.first_read).parameters) != 1:
         return "`first_read` must be a step that takes only a Context"
+    if controller.leftovers and not inspect.isasyncgenfunction(controller.leftovers):
+        return "`leftovers` must be an async function that yields each Leftover"
     if len({step.__name__ for step in controller.steps}) < len(controller.steps):
         return "two steps have the same name"
     if controller.window < timedelta() or (
