@@ -168,6 +168,7 @@ class Gate:
         record = replace(stored, temporal=temporal, suspensions=self._in_temporal.in_force)
         if record != stored or began - self._renewed_at > _RENEWAL_INTERVAL:
             renewed = replace(record, address=address, controllers=self._controllers)
+            renewed = replace(renewed, namespaces=self._store.served_namespaces)
             await self._store.write_instance(renewed, version)
             self._renewed_at = began
         if is_foreign:

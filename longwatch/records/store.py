@@ -53,6 +53,8 @@ class InstanceRecord:
     suspended_keys: list[str] = field(default_factory=list)
     # Those of the worker that renewed the record last.
     controllers: list[str] = field(default_factory=list)
+    # Its `--namespaces`, which is empty for all.
+    namespaces: list[str] = field(default_factory=list)
 
 
 class Store:
@@ -60,6 +62,7 @@ class Store:
 
     def __init__(self, kube: Kube, namespace: str, instance: str) -> None:
         self._kube, self.namespace, self.instance = kube._unscoped(), namespace, instance
+        self.served_namespaces = sorted(kube.namespaces)
         # Any instance name becomes part of a valid object name, which people can still recognise.
         readable = re.sub(r"[^a-z0-9]+", "-", instance.lower())[:40].strip("-")
         self.name = f"{readable}-{_hash(instance)[:8]}"
@@ -150,6 +153,12 @@ async def instances_at_work(kube: Kube) -> list[InstanceRecord]:
         if (renewed := lease["spec"].get("renewTime"))
         and datetime.now(UTC) - datetime.fromisoformat(renewed) < _LONGEST_SILENCE
     ]
+
+
+async def instance_leases(kube: Kube, namespace: str | None) -> list[tuple[Json, InstanceRecord]]:
+    """Each instance's Lease with its record, in one namespace or in all."""
+    leases = await kube._unscoped().list(LEASE, namespace, labels=f"{INSTANCE},!{KEY}")
+    return [(lease, _parse(InstanceRecord, lease)) for lease in leases]
 
 
 def _parse(model: type[T], lease: Json) -> T:
