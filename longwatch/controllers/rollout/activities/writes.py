@@ -12,7 +12,7 @@ from longwatch.controllers.rollout.rules.node.runs import Run
 from longwatch.controllers.rollout.rules.spec.kinds import Form, name_of
 from longwatch.controllers.rollout.rules.spec.objects import Rollout
 from longwatch.controllers.rollout.rules.status.stored import trimmed_managed_fields
-from longwatch.kube import CONFIG_MAP, NODE, Conflict, Json, KubeError
+from longwatch.kube import CONFIG_MAP, NODE, Conflict, Json, Kube, KubeError
 
 _ATTEMPTS = 5
 
@@ -20,11 +20,15 @@ log = structlog.get_logger()
 
 
 async def write_node(ctx: Context, edit: NodeEdit) -> Json:
+    return await store_edit(ctx.kube, edit)
+
+
+async def store_edit(kube: Kube, edit: NodeEdit) -> Json:
     """Store an edit, and return the node. Raises Conflict if the node has changed since it was read."""
     node = edit.node
     for subresource, patch in edit.patches():
         version = node["metadata"]["resourceVersion"]
-        node = await ctx.kube.patch(
+        node = await kube.patch(
             NODE, edit.name, None, patch, type="strategic", subresource=subresource, resource_version=version
         )
     return node

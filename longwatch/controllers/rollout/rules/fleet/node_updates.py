@@ -68,7 +68,7 @@ def _mark(cluster: Cluster, plans: Sequence[Plan], kept: set[tuple[Form, str]], 
     releases = set()
     for form in cluster.policies:
         releases |= _settle_taint(cluster, form, [plan for plan in plans if plan.rollout.form is form], edit)
-    traces = {(form, name) for form, name in _traces(edit.node) if form in cluster.policies} - kept
+    traces = {(form, name) for form, name in traces_on(edit.node) if form in cluster.policies} - kept
     for plan in plans:
         rollout = plan.rollout
         if edit.name in plan.nodes and not plan.is_leaving and (rollout.form, rollout.name) not in kept:
@@ -100,7 +100,7 @@ def unowned_reboots(cluster: Cluster, plans: Sequence[Plan]) -> list[str]:
         for node in filter(is_rebooting, cluster.nodes)
         if any(
             name_of(node) not in served.get(name, ()) and NodeKeys(form, name).reboot in annotations_of(node)
-            for form, name in _traces(node)
+            for form, name in traces_on(node)
         )
     ]
 
@@ -112,7 +112,7 @@ def _is_in_a_reboot(cluster: Cluster, node: Json, keys: NodeKeys) -> bool:
     return reboot is not None and reboot.is_under_way(node, pods, cluster.now)
 
 
-def _traces(node: Json) -> Iterator[tuple[Form, str]]:
+def traces_on(node: Json) -> Iterator[tuple[Form, str]]:
     """The objects that have left something on the node that must not outlive them."""
     for key in (*annotations_of(node), *labels_of(node), *(each["type"] for each in conditions_of(node))):
         if "nvidia.com/" in key and (match := _TRACE.fullmatch(key)) and match[1] in _BY_GROUP:
