@@ -18,6 +18,7 @@ from longwatch.controllers.cloudmap.rules.objects import (
     depends_on_node,
     uses_cloud_map,
 )
+from longwatch.controllers.cloudmap.uninstalling import leftovers
 from longwatch.controllers.cloudmap.workflow import CloudMapWorkflow
 from longwatch.controllers.cloudmap.writes import create_service, release_services, sync_instances
 from longwatch.kube import EVENT, NODE, POD, Json, annotations_of, key_of, labels_of
@@ -91,4 +92,5 @@ cloudmap = Controller(
     ],
     settings=CloudMapSettings(),
     requires={"boto3": "pip install '.[aws]' in Longwatch's checkout, or pip install 'boto3>=1.40'"},
+    leftovers=leftovers,
 )

@@ -19,6 +19,7 @@ from longwatch.controllers.clusterprofile.rules import (
     PROFILE,
     PROFILE_V1ALPHA2,
 )
+from longwatch.controllers.clusterprofile.uninstalling import leftovers
 from longwatch.controllers.clusterprofile.workflow import ClusterProfileWorkflow
 from longwatch.kube import EVENT, NAMESPACE, InvalidSelector, Json, Selector, by_name, labels_of
 
@@ -95,4 +96,5 @@ clusterprofile = Controller(
         Right(PROFILE, "patch", subresource="status"),
         Right(EVENT, "create patch"),
     ],
+    leftovers=leftovers,
 )

@@ -15,6 +15,7 @@ from longwatch.controllers.rollout.operation import UpdateNode
 from longwatch.controllers.rollout.rules.fleet.rival import DEPLOYMENT_LABEL, LEASE_NAME
 from longwatch.controllers.rollout.rules.spec.kinds import FORMS, OWN_PREFIX
 from longwatch.controllers.rollout.settings import RolloutSettings
+from longwatch.controllers.rollout.uninstalling import leftovers
 from longwatch.controllers.rollout.workflow import RolloutWorkflow
 from longwatch.kube import CONFIG_MAP, DEPLOYMENT, EVENT, JOB, LEASE, NODE, POD, POD_DISRUPTION_BUDGET
 
@@ -78,4 +79,5 @@ rollout = Controller(
     ],
     resync=timedelta(minutes=1),
     settings=RolloutSettings(),
+    leftovers=leftovers,
 )

@@ -6,6 +6,7 @@ from functools import lru_cache
 from longwatch import Cache, Controller, Right, Watch
 from longwatch.controllers.skyhook.activities import announce_counts, label_nodes, match_nodes
 from longwatch.controllers.skyhook.rules import NODEWRIGHT, SKYHOOK, Matcher, differ_only_in_our_labels
+from longwatch.controllers.skyhook.uninstalling import leftovers
 from longwatch.controllers.skyhook.workflow import SkyhookWorkflow
 from longwatch.kube import EVENT, NODE, Json, labels_of
 
@@ -69,4 +70,5 @@ skyhook = Controller(
     ],
     wait_first=True,
     resync=timedelta(minutes=10),
+    leftovers=leftovers,
 )

@@ -9,6 +9,7 @@ from longwatch.controllers.surge.rules.marks import HELD_BY, MARKER, ORIGINAL
 from longwatch.controllers.surge.rules.pins import PIN, SNAPSHOT
 from longwatch.controllers.surge.rules.scalers import PAUSED, PAUSED_REPLICAS, PAUSED_SCALE_OUT, SCALED_OBJECT
 from longwatch.controllers.surge.rules.settings import SurgeSettings
+from longwatch.controllers.surge.uninstalling import leftovers
 from longwatch.controllers.surge.workflow import SurgeWorkflow
 from longwatch.kube import (
     DEPLOYMENT,
@@ -122,4 +123,5 @@ surge = Controller(
         Right(EVENT, "create patch"),
     ],
     settings=SurgeSettings(),
+    leftovers=leftovers,
 )

@@ -21,6 +21,7 @@ from longwatch.kube import (
     Forbidden,
     Invalid,
     Json,
+    Kube,
 )
 
 _KINDS = {
@@ -60,7 +61,8 @@ async def apply_surge(ctx: Context, plan: SurgePlan) -> SurgePlan:
         if change.needs_budget_write and budget_refused:
             continue
         try:
-            written[change.uid] = await _write(ctx, change, written.get(change.uid) if change.uid else None)
+            last = written.get(change.uid) if change.uid else None
+            written[change.uid] = await write(ctx.kube, ctx.namespace, change, last, budget=ctx.name)
         except (Forbidden, Invalid) as error:
             if change.part == "begin":
                 await _degrade(ctx, Obstacle("SurgeForbidden", str(error)), plan.clocks)
@@ -82,33 +84,35 @@ async def scale_back(ctx: Context, clocks: Clocks) -> SurgePlan:
     return await apply_surge(ctx, await plan_surge(ctx, clocks))
 
 
-async def _write(ctx: Context, change: Change, last: Json | None = None) -> Json:
+async def write(
+    kube: Kube, namespace: str | None, change: Change, last: Json | None = None, *, budget: str = ""
+) -> Json:
     """Make one write. `last` is the result of this step's previous write to the same object."""
     kind, uid = _KINDS[change.kind], change.uid
     version = last["metadata"]["resourceVersion"] if last else change.resource_version
     if change.verb == "create":
-        return await ctx.kube.create(kind, change.body)
+        return await kube.create(kind, change.body)
     if change.verb == "delete":
-        await ctx.kube.delete(kind, change.name, ctx.namespace, uid=uid, resource_version=version)
+        await kube.delete(kind, change.name, namespace, uid=uid, resource_version=version)
         return {}
     if change.verb == HAND_BACK:
-        return await _hand_back(ctx, change, last)
-    written = await ctx.kube.patch(
+        return await _hand_back(kube, namespace, change, last)
+    written = await kube.patch(
         kind,
         change.name,
-        ctx.namespace,
+        namespace,
         change.body,
         subresource=change.subresource,
         uid=uid,
         resource_version=version,
     )
     if change.event_reason:
-        whose = "" if kind == POD_DISRUPTION_BUDGET else f" for the budget {ctx.name}"
-        await ctx.kube.post_event(written, change.event_reason, change.event_note + whose)
+        whose = f" for the budget {budget}" if budget and kind != POD_DISRUPTION_BUDGET else ""
+        await kube.post_event(written, change.event_reason, change.event_note + whose)
     return written
 
 
-async def _hand_back(ctx: Context, change: Change, obj: Json | None) -> Json:
+async def _hand_back(kube: Kube, namespace: str | None, change: Change, obj: Json | None) -> Json:
     """Return the count to its owners, starting from the object as it is now.
 
     The patch replaces all of managedFields. Conflicts are normal here, because the scale-back has just made
@@ -116,14 +120,14 @@ async def _hand_back(ctx: Context, change: Change, obj: Json | None) -> Json:
     """
     kind, attempts = _KINDS[change.kind], 0
     while True:
-        obj = obj or await ctx.kube.get(kind, change.name, ctx.namespace)
+        obj = obj or await kube.get(kind, change.name, namespace)
         if not obj or obj["metadata"]["uid"] != change.uid or is_marked(obj):
             return {}
         if not (patch := ownership.hand_back(obj)):
             return obj
         try:
             version = obj["metadata"]["resourceVersion"]
-            return await ctx.kube.patch(kind, change.name, ctx.namespace, patch, resource_version=version)
+            return await kube.patch(kind, change.name, namespace, patch, resource_version=version)
         except Conflict:
             obj, attempts = None, attempts + 1
             if attempts == _HAND_BACK_ATTEMPTS:
@@ -134,7 +138,7 @@ async def _degrade(ctx: Context, obstacle: Obstacle, clocks: Clocks) -> None:
     if autoscaler := await ctx.kube.get(EVICTION_AUTOSCALER, ctx.name, ctx.namespace):
         await ctx.fault(autoscaler, obstacle.reason, obstacle.message)
         for change in objects.set_status(autoscaler, time.time(), obstacle):
-            await _write(ctx, change)
+            await write(ctx.kube, ctx.namespace, change)
             metrics.count(change, clocks)
 
 

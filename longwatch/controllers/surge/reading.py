@@ -21,7 +21,9 @@ from longwatch.kube import (
     REPLICA_SET,
     InvalidName,
     Json,
+    Kind,
     KindMissing,
+    Kube,
     by_name,
     is_terminating,
 )
@@ -47,7 +49,9 @@ async def read_world(ctx: Context) -> World:
     if unresolved:
         world = await _with_owners(ctx, await _with_pods(ctx, world))
     # These are read after the Deployments, because a surge marks the autoscaler first and clears it last.
-    scalers = await asyncio.gather(_scaled_objects(ctx), kube.list(HORIZONTAL_POD_AUTOSCALER, namespace))
+    scalers = await asyncio.gather(
+        list_if_served(kube, SCALED_OBJECT, namespace), kube.list(HORIZONTAL_POD_AUTOSCALER, namespace)
+    )
     world = replace(world, scalers=[*scalers[0], *scalers[1]])
     if not budget or not active:
         return world
@@ -123,8 +127,8 @@ async def _with_owners(ctx: Context, world: World) -> World:
     return replace(world, owners=frozenset(name for name in world.deployments if name in owners))
 
 
-async def _scaled_objects(ctx: Context) -> list[Json]:
+async def list_if_served(kube: Kube, kind: Kind, namespace: str | None = None) -> list[Json]:
     try:
-        return await ctx.kube.list(SCALED_OBJECT, ctx.namespace)
+        return await kube.list(kind, namespace)
     except KindMissing:
         return []

@@ -103,11 +103,11 @@ def _maintain(world: World, budget: Json, opted_out: bool) -> list[Change]:
         return []  # The garbage collector deletes the budget.
     owners = budget["metadata"].get("ownerReferences") or []
     is_owned = any(owner["uid"] == deployment["metadata"]["uid"] for owner in owners)
-    if not is_owned and (owners or not _was_generated(budget)):
+    if not is_owned and (owners or not was_generated(budget)):
         return []
     workload = world.workloads[deployment_of(budget)]
     cannot_surge = bool(_why_no_surge(world, workload))
-    unwanted = _was_generated(budget) and (
+    unwanted = was_generated(budget) and (
         opted_out or cannot_surge or asks_for_budget(deployment) is False or _is_superseded(world, deployment)
     )
     if unwanted and world.settings.surge_create_budgets and not is_pinned(budget):
@@ -124,7 +124,7 @@ def _maintain(world: World, budget: Json, opted_out: bool) -> list[Change]:
     selector = deployment["spec"]["selector"]
     # Azure's controller copies only matchLabels, which can select other Deployments' pods too.
     labels_only = {key: value for key, value in selector.items() if key == "matchLabels"}
-    if selector != labels_only == budget["spec"].get("selector") and _was_generated(budget):
+    if selector != labels_only == budget["spec"].get("selector") and was_generated(budget):
         spec["selector"] = selector
     body: Json = {"spec": spec} if spec else {}
     if not is_owned:
@@ -138,12 +138,12 @@ def _hand_over(budget: Json) -> list[Change]:
     kept = [
         each for each in owners if (each["kind"], each["name"]) != ("Deployment", budget["metadata"]["name"])
     ]
-    if kept == owners or not _was_generated(budget):
+    if kept == owners or not was_generated(budget):
         return []
     return [change_to(budget, {"metadata": {"ownerReferences": kept or None}})]
 
 
-def _was_generated(budget: Json) -> bool:
+def was_generated(budget: Json) -> bool:
     """False for a user's own budget that was only annotated as ours. Such a budget is never deleted."""
     return bool(annotations_of(budget).get("target") == budget["metadata"]["name"])
 

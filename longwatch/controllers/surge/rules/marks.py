@@ -85,6 +85,16 @@ def named_holders(obj: Json) -> list[str]:
     return [name for name in _holders(obj) if holder(name) == name]
 
 
+def has_our_traces(workload: Workload) -> bool:
+    """Whether it has marks or a borrowed count that do not belong to a surge of Azure's controller."""
+    if workload.surge and not workload.surge.holders:
+        return False
+    return any(
+        _holders(obj) or HELD_BY in annotations_of(obj) or ownership.is_borrowed(obj)
+        for obj in workload.objects
+    )
+
+
 def hold(workload: Workload, surge: Surge, insist: bool = False) -> list[Change]:
     """The writes that begin or update `surge`. The floor is first, or its autoscaler would undo the rest.
 
@@ -105,15 +115,15 @@ def hold(workload: Workload, surge: Surge, insist: bool = False) -> list[Change]
     return changes
 
 
-def release(workload: Workload, name: str, *, urgent: bool = False) -> list[Change]:
+def release(workload: Workload, name: str | None, *, urgent: bool = False) -> list[Change]:
     """The writes that let go of the surge, and undo it unless another key holds it too.
 
     If someone has set another count since, the marks are removed and that count stays. If it is `urgent`,
-    the replicas are not left for an autoscaler to lower in its own time.
+    the replicas are not left for an autoscaler to lower in its own time. With no `name`, every key lets go.
     """
     surge, primary = workload.surge, workload.primary if workload.objects else None
-    others = surge.holders - {holder(name)} if surge else frozenset()
-    if others and not workload.held_by(name):
+    others = surge.holders - {holder(name)} if surge and name else frozenset()
+    if name and others and not workload.held_by(name):
         return []
     changes = [] if others else _undo_for_autoscaler(workload, urgent)
     # The primary comes last. While it is marked, the Deployment's labels are not read as a separate surge.
