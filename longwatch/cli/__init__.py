@@ -27,6 +27,7 @@ _COMMANDS = {
     "replay": ("replay", "Check that this code can take over the open workflows."),
     "plan": ("plan", "Print what a pass would write."),
     "rbac": ("rbac", "Print the least rights that the controllers need."),
+    "uninstall": ("uninstall", "Undo what a stopped instance has left behind."),
     "crd": ("crd", "Print the CustomResourceDefinition of a pydantic model."),
     "new": ("new", "Write a small controller project, with tests."),
     "dev": ("dev", "Run controllers on a throwaway local cluster."),
