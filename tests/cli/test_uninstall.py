@@ -134,13 +134,15 @@ async def test_it_refuses_while_workers_run_and_then_undoes_only_what_is_this_in
     await shop.patch(EVICTION_AUTOSCALER, {"metadata": {"finalizers": [SURGE_FINALIZER]}}, "azures")
     await world.node("app-meshs", metadata={"finalizers": [cloudmap_objects.FINALIZER]})
     # This stops it between the scale-back and the write that gives the count back to Helm.
-    api.fail(422, verb="patch", resource="deployments", name="web", skip=1)
+    api.fail(
+        422, verb="patch", resource="deployments", name="web", where=lambda r: b"managedFields" in r.body
+    )
     refused(await processes.run(*command, timeout=180), f"cannot patch deployments.apps {shop.key}")
     assert (await shop.get())["spec"]["replicas"] == 1
     assert await leases_of(harness, kube)
 
     await stop_long_ago(harness, kube)
-    conflict = api.fail(409, verb="patch", resource="deployments")
+    conflict = api.fail(409, verb="patch", resource="evictionautoscalers", name="scaled")
     succeeded(
         await processes.run(*command, timeout=180),
         f"VirtualNode {namespace}/web: its instances stay registered in the service web in {namespace}",
@@ -164,6 +166,7 @@ async def test_it_refuses_while_workers_run_and_then_undoes_only_what_is_this_in
     assert cloudmap_objects.RECORD not in annotations_of(await world.get())
     assert finalizers(await world.get("app-meshs")) == [cloudmap_objects.FINALIZER]
     assert list(await world.instances()) == ["10.0.0.1"]
+    assert await kube.delete(PROFILE, "east", namespace)
     assert (await kube.get(NODE, shop.nodes[0]))["spec"]["unschedulable"]
     assert not await leases_of(harness, kube)
     assert (await keys_of(harness), await keys_of(harness, other)) == ([], [shop.key])
