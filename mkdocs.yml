@@ -46,6 +46,7 @@ nav:
       - write/steps.md
       - write/operations.md
       - write/composing.md
+      - write/clusters.md
       - write/testing.md
       - write/changing-code.md
       - write/plugin.md
@@ -64,6 +65,7 @@ nav:
       - controllers/rollout.md
       - "rollout: previews and gates": controllers/rollout-gates.md
       - "rollout: switching operators": controllers/rollout-switching.md
+      - controllers/fleet.md
       - controllers/cordon.md
       - controllers/surge.md
       - "surge: generated budgets": controllers/surge-budgets.md

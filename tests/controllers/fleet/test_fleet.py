@@ -19,7 +19,7 @@ from tests.controllers.rollout.history import NODEWRIGHT
 from tests.support.proxy import Proxy
 from tests.support.temporal_data import wipe
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), pytest.mark.promise(name="careful-fleets")]
 
 
 async def test_a_person_previews_follows_and_approves_a_run(hub, processes, tmp_path):
