@@ -189,7 +189,7 @@ async def test_a_cluster_that_joins_an_earlier_wave_goes_before_later_ones_go_on
 
 
 async def test_an_abort_stands_through_an_edit_and_a_deletion_leaves_the_objects(hub):
-    await hub.add("a", "staging", hold("apply"))
+    await hub.add("a", "staging", hold("config"))
     await hub.add("b", "prod")
     await hub.start()
     await hub.create(wave("staging"), wave("prod"))
