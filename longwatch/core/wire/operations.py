@@ -87,7 +87,8 @@ class OperationStates:
         waiting: Wanted items that have not started, in the order in which they will.
         done: Wanted items whose operation succeeded with the input that is wanted.
         failed: The error of each item whose operation failed, was aborted or was terminated.
-        results: What `perform` returned for each done item, unless that was None.
+        results: What `perform` returned for each done item, unless that was None or no longer fits its
+            annotation.
         stuck: The cause for each running item whose history the workers' code cannot replay.
         outdated: Running items that are now wanted with another input.
         progress: The step of each running item and what that waits for, as one line of text.

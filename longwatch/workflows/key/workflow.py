@@ -6,6 +6,8 @@ from datetime import datetime, timedelta
 from functools import cache, cached_property
 from typing import Any, TypeVar, TypeVarTuple, cast, overload
 
+import structlog
+from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.common import RawValue
 
@@ -15,7 +17,7 @@ from longwatch.core.declaration import Controller, KeyWorkflowBase
 from longwatch.core.outcomes import Gone, Outcome
 from longwatch.core.pass_summary import verdict_of
 from longwatch.core.step_types import default_summary, from_plain
-from longwatch.core.text import one_line
+from longwatch.core.text import explain, first_and_count, one_line
 from longwatch.core.wire import decode, encode
 from longwatch.core.wire.keys import CARRIED, FUNCTION_STEP, REMOVE_FINALIZER, WRITE_CONDITION, Cause, Verdict
 from longwatch.core.wire.operations import REPORT, OperationStates
@@ -35,6 +37,8 @@ Memory = TypeVar("Memory")
 _LONGEST_GRACE = timedelta(days=30)
 # An operation's steps do not wake its key, so a condition that shows them is renewed this often, in seconds.
 _CONDITION_INTERVAL = 10.0
+
+log = structlog.get_logger()
 
 
 class KeyWorkflow(KeyWorkflowBase):
@@ -320,7 +324,23 @@ class KeyWorkflow(KeyWorkflowBase):
 def _decode_states(operation: type[Operation[Any]], plain: Any) -> OperationStates:
     states = OperationStates(**plain)
     model = result_model(operation) if states.results else None
-    results = {item: from_plain(model, one) for item, one in states.results.items()} if model else {}
+    results, errors = {}, {}
+    for item, result in states.results.items():
+        try:
+            if model:
+                results[item] = from_plain(model, result)
+        except ValidationError as error:
+            errors[item] = explain(error)
+    # A fault of the key would change its memo, and then passes from before the deploy would not replay.
+    if errors and not workflow.unsafe.is_replaying():
+        with workflow.unsafe.sandbox_unrestricted():
+            log.warning(
+                "results are left out, because they no longer fit the annotation of perform()",
+                workflow_id=workflow.info().workflow_id,
+                operation=operation.__name__,
+                items=first_and_count(list(errors), len(errors)),
+                error=next(iter(errors.values())),
+            )
     return replace(states, results=results)
 
 

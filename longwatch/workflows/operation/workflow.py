@@ -207,7 +207,7 @@ class Operation(OperationBase, Generic[Input]):
         encoded = to_plain(model, result)
         if (size := len(to_json(encoded))) > _LARGEST_RESULT:
             raise ValueError(f"perform() returned {size} bytes, over the limit of 1 KiB")
-        # A result that does not fit its annotation would fail every later pass of the key.
+        # A result that does not fit its annotation would never reach a pass.
         from_plain(model, encoded)
         return encoded
 

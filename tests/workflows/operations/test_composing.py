@@ -4,6 +4,7 @@ import asyncio
 from datetime import timedelta
 
 import pytest
+from structlog.testing import CapturingLogger
 
 from longwatch.client import gate
 from longwatch.testing import eventually
@@ -32,6 +33,29 @@ async def test_a_pass_gets_what_perform_returned_for_as_long_as_the_item_is_done
     await changes.trouble("a", "one", "hang")
     await changes.want("ab", {"sleep": 3})
     assert (await changes.key_sees(running="ab"))["details"]["results"] == {}
+
+
+async def test_a_result_that_a_deploy_made_unreadable_is_left_out_and_passes_go_on(changes, monkeypatch):
+    async def count(operation, job):
+        return 7
+
+    await changes.start()
+    await changes.open("a")
+    await changes.want("a")
+    await changes.key_sees(done="a")
+    await changes.harness.stop()
+    monkeypatch.setitem(Change.perform.__annotations__, "return", int)
+    monkeypatch.setitem(BODIES, "", count)
+    monkeypatch.setattr("longwatch.workflows.key.workflow.log", log := CapturingLogger())
+    await changes.start()
+    await changes.want("ab")
+    status = await changes.key_sees(done="ab")
+    assert status["details"]["results"] == {"b": 7}
+    assert "failed" not in {one["outcome"] for one in status["recent"]}
+    assert await changes.steps("a") == [*BEGUN, "switch"]
+    warnings = [call.kwargs for call in log.calls]
+    assert {(line["operation"], line["items"]) for line in warnings} == {("Change", "a")}
+    assert "valid integer" in warnings[0]["error"]
 
 
 async def test_a_result_over_the_limit_fails_the_operation_and_says_so(changes):
