@@ -90,7 +90,7 @@ class Holder:
                 if waiter.name in seen or (waiter.since, waiter.name) > (own.since, own.name):
                     continue
                 seen.add(waiter.name)
-                if any(each.is_same_object(wanted) for each in waiter.holds):
+                if wanted in waiter.holds:
                     return [waiter]
                 if rest := await self._circle(wanted, waiter.holds, seen, own):
                     return [waiter, *rest]

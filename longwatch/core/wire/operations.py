@@ -104,9 +104,9 @@ class OperationStates:
     outdated: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Hold:
-    """An object that an operation holds or waits for."""
+    """An object that an operation holds or waits for. It is the same under every version of its kind."""
 
     kind: Kind
     name: str
@@ -122,9 +122,11 @@ class Hold:
     def __str__(self) -> str:
         return f"{self.kind.name} {'/'.join(filter(None, (self.namespace, self.name)))}"
 
-    def is_same_object(self, other: "Hold") -> bool:
-        """Two controllers may use different versions of a kind."""
-        return (self.kind.group, str(self)) == (other.kind.group, str(other))
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Hold) and (self.kind.group, str(self)) == (other.kind.group, str(other))
+
+    def __hash__(self) -> int:
+        return hash(str(self))
 
 
 @dataclass(frozen=True)

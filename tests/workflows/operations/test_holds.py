@@ -2,18 +2,20 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
+from longwatch import Right
 from longwatch.client import gate
-from longwatch.kube import CONFIG_MAP, LEASE, NODE, annotations_of
+from longwatch.kube import CONFIG_MAP, HORIZONTAL_POD_AUTOSCALER, LEASE, NODE, annotations_of
 from longwatch.records.holds import HELD_BY
 from longwatch.records.store import INSTANCE, KEY, Store
 from longwatch.testing import eventually
 from tests.support import temporal_data
 from tests.support.procedures import WAIT, gate_is_open
-from tests.workflows.operations.composing import BODIES, OFTEN, PATH, changes, do, undo  # noqa: F401
+from tests.workflows.operations.composing import BODIES, OFTEN, PATH, Change, changes, controller, do, undo  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -173,6 +175,34 @@ async def test_an_undo_step_takes_its_hold_again_and_blocks_may_nest_and_overlap
     await set_holder(changes, None)
     await changes.state("a", "failed")
     assert (await changes.steps("a"), await marks(changes)) == (["undo-x"] * 2, {})
+
+
+async def test_two_versions_of_a_kind_name_one_object(changes, monkeypatch):
+    older = replace(HORIZONTAL_POD_AUTOSCALER, api_version="autoscaling/v1")
+
+    async def nested(operation, job):
+        async with operation.holding(HORIZONTAL_POD_AUTOSCALER, "x", changes.namespace):
+            async with operation.holding(older, "x", changes.namespace):
+                await operation.write(do, job.item, "x")
+            # A step would take the object back, and so hide that it had been free.
+            await operation.sleep(timedelta(days=1), summary="Rest")
+
+    async def found():
+        return annotations_of(await changes.kube.get(older, "x", changes.namespace))
+
+    monkeypatch.setitem(BODIES, "nested", nested)
+    spec = {"maxReplicas": 1, "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": "x"}}
+    await changes.kube.create(
+        older, {"metadata": {"name": "x", "namespace": changes.namespace}, "spec": spec}
+    )
+    allowed = replace(controller, rights=[*controller.rights, Right(older, "get patch")])
+    await changes.harness.start(allowed, namespaces=[changes.namespace])
+    await changes.want("a", {"value": "nested"})
+    await changes.state("a", "running", step="Rest")
+    assert (await found()).get(HELD_BY, "").startswith("Change a")
+    await changes.harness.skip_timer(Change, "a", "Rest")
+    await changes.state("a")
+    assert HELD_BY not in await found()
 
 
 @pytest.mark.parametrize(
