@@ -52,6 +52,17 @@ async def test_one_operation_is_shown_with_its_steps_and_from_its_memo_without_a
     assert "Its finished steps are unknown: no worker is polling" in alone.stdout
 
 
+async def test_a_once_step_is_shown_as_begun_while_it_runs(fleet, processes):
+    await fleet.open("a")
+    await fleet.trouble("a", "reboot", "hang")
+    await fleet.want("a", REBOOTS)
+    await fleet.start()
+    await fleet.ran("a", ["begin", "reboot"])
+    # The first comes from the memo, and the second from a worker.
+    for entry in (await fleet.state("a", "running"), await shown(processes, "a")):
+        assert (entry["step"], entry["once"]) == ("Reboot", ["Reboot"])
+
+
 async def test_failed_done_and_terminated_operations_keep_their_steps(fleet, processes):
     await fleet.open("ab")
     await fleet.trouble("b", "act", "fatal")

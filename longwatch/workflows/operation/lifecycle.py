@@ -365,10 +365,16 @@ class Lifecycle:
         step, since = ("", workflow.time()) if self._end else steps.current()
         listing = listing_of(self.start)
         error = self._error or (explain(steps.handling) if steps.handling and not self._end else "")
-        once = list(dict.fromkeys([*listing.once, *steps.reached.once.values()]))
-        listing = replace(listing, result=self._result if state == "done" else None)
-        listing = replace(listing, holds=[] if self._end else steps.holds())
-        return replace(listing, state=state, step=step, since=since, error=one_line(error), once=once)
+        return replace(
+            listing,
+            state=state,
+            step=step,
+            since=since,
+            error=one_line(error),
+            once=list(dict.fromkeys([*listing.once, *steps.once_begun()])),
+            result=self._result if state == "done" else None,
+            holds=[] if self._end else steps.holds(),
+        )
 
     def _is_news(self, listing: OperationListing, shown: OperationListing) -> bool:
         has_another_error = self._end == "failed" and (listing.error, listing.once) != (

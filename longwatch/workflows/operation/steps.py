@@ -70,6 +70,8 @@ class UnderWay:
     turned_away: bool = False
     # The name of a `once` step among the milestones.
     once: str = ""
+    # It is a `once` step, and no suspension has kept it from beginning.
+    is_running_once: bool = False
     every: timedelta | None = None
     holds: list[Hold] = field(default_factory=held_here)
 
@@ -150,6 +152,10 @@ class Steps:
         text = ", ".join(dict.fromkeys(step.summary for step in begun))
         return one_line(text, 200), begun[0].since if begun else None
 
+    def once_begun(self) -> list[str]:
+        running = [step for step in self._under_way if step.is_running_once and step.since is not None]
+        return [*self.reached.once.values(), *(step.summary for step in running)]
+
     def holds(self) -> list[str]:
         return list(dict.fromkeys(str(hold) for step in self._under_way for hold in step.holds))
 
@@ -182,7 +188,7 @@ class Steps:
             raise ValueError(f"`every` of {function.__name__} must be a timedelta of at least 0.5 s")
         signature, encoded = signature_of(function), _encode(function, arguments, timeout)
         with self._tracked(summary or default_summary(function.__name__)) as step:
-            step.every = every
+            step.every, step.is_running_once = every, mode == "once"
             await self._begin(step)
             if mode == "once":
                 step.once = once_name(function.__name__, self.reached.names)
@@ -211,9 +217,10 @@ class Steps:
                 raise asyncio.CancelledError
             if mode == "until" and seconds is not None:
                 seconds = 0 if step.skipped else max(seconds - (workflow.time() - began), 0)
-            step.skipped = False
+            step.skipped = step.is_running_once = False
             await self._wait_while_turned_away(step)
             await self._wait_for_turn(step)
+            step.is_running_once = mode == "once"
 
     async def give_way(self, summary: str) -> None:
         """The wait is an activity of its own, so that a suspension is exact for the step that follows."""
