@@ -103,6 +103,17 @@ def test_the_preview_names_limits_closed_gates_and_the_workloads_that_a_batch_ta
     assert "Budget: Further nodes wait for room in the budget of 2." in capsys.readouterr().out
 
 
+def test_a_node_that_another_holds_blocks_only_its_drain():
+    model = Model(NODEWRIGHT, 3)
+    for name, holder in {"n00": "Upgrade shop/db", "n01": "rollout"}.items():
+        model.nodes[name]["metadata"].setdefault("annotations", {})["operation.longwatch/held-by"] = holder
+    assert not previewed(model).is_blocked
+    found = previewed(model, packages={"kernel": package(interrupt=REBOOT)})
+    assert [(each.node, each.reason, each.message) for each in found.blockers] == [
+        ("n00", "NodeHeld", "waits for the node, which is held by Upgrade shop/db")
+    ]
+
+
 def test_the_state_tells_a_wait_from_a_halt():
     model = Model(NODEWRIGHT, 2, interruptionBudget={"count": 1})
     assert "has not seen this generation" in progress_of(model).message

@@ -325,6 +325,8 @@ def _blockers(
                 name, "Erroring", "it has failed, and halts the rollout unless this edit repairs it"
             )
         if nodes[name].drains:
+            if held := gates.hold(standing.node):
+                yield Blocker(name, held.name, f"waits for {held.waits_for}")
             yield from _drain_blockers(rollout, name, pods[name], budgets, workloads.autoscalers, now)
         if rollout.options.soak is not None:
             for problem in soak.health(rollout.options, standing.node, pods[name]).problems:
