@@ -132,14 +132,10 @@ class Surveyor:
         news = _OPEN_NEWS.get(listing.state, "running")
         report = Report(listing.operation, listing.item, news, attempt.digest, attempt.token, listing.error)
         if news == "stuck" and await _was_aborted(self.client, seen.workflow_id):
-            await seen.terminate(self.client, STUCK_ABORTED)
-            await self._end(attempt, "failed", STUCK_ABORTED, ABORT)
-            report = replace(report, error=STUCK_ABORTED, needs_retry=True)
-            return [replace(report, news="terminated"), replace(report, news="released")]
+            report = await self._terminate(seen, attempt, STUCK_ABORTED)
+            return [report, replace(report, news="released")]
         if news == "stuck" and seen.workflow_id in self.request.overdue:
-            await seen.terminate(self.client, STUCK_CANCELLED)
-            await self._end(attempt, "failed", STUCK_CANCELLED, ABORT)
-            return [replace(report, news="terminated", error=STUCK_CANCELLED, needs_retry=True)]
+            return [await self._terminate(seen, attempt, STUCK_CANCELLED)]
         if news == "stuck":
             log.error(
                 "operation is stuck", workflow_id=seen.workflow_id, key=listing.key, error=listing.error
@@ -154,6 +150,19 @@ class Surveyor:
             return []
         needs_retry = bool(record and record.state == "failed" and record.needs_retry)
         return [replace(report, news=news, needs_retry=needs_retry, kept=bool(record), result=listing.result)]
+
+    async def _terminate(self, stuck: Seen, attempt: Attempt, why: str) -> Report:
+        await stuck.terminate(self.client, why)
+        await self._end(attempt, "failed", why, ABORT)
+        return Report(
+            attempt.operation,
+            attempt.item,
+            "terminated",
+            attempt.digest,
+            attempt.token,
+            why,
+            needs_retry=True,
+        )
 
     async def _without_workflow(self, known: Report | None, record: Record | None) -> list[Report]:
         if record and record.state == "cancelled":

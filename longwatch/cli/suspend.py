@@ -2,7 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import click
 
@@ -41,6 +44,32 @@ _target = combined(
 )
 
 
+@dataclass(frozen=True)
+class _Actions:
+    """What a command does for each kind of target."""
+
+    on_operation: Callable[[Session, str, str, str, str], Coroutine[Any, Any, None]]
+    on_key: Callable[[Session, str, Named, str, str], Coroutine[Any, Any, None]]
+    on_all: Callable[[Session, str, Named | None, str], Coroutine[Any, Any, None]]
+
+    def run(
+        self,
+        session: Session,
+        instance: str,
+        named: Named | str | None,
+        key: str | None,
+        every: bool,
+        reason: str,
+    ) -> None:
+        if isinstance(named, str):
+            item = _one_item(named, key, every)
+            session.run(lambda: self.on_operation(session, instance, named, item, reason))
+        elif one := _one_key(named, key, every):
+            session.run(lambda: self.on_key(session, instance, *one, reason))
+        else:
+            session.run(lambda: self.on_all(session, instance, named, reason))
+
+
 @click.command()
 @_target
 @reason_option
@@ -66,14 +95,8 @@ def suspend(
     longwatch suspend --all cordon
     longwatch suspend --all
     """
-    session = Session(timeout)
-    if isinstance(controller, str):
-        item = _one_item(controller, key, every)
-        session.run(lambda: _suspend_operation(session, instance, controller, item, reason))
-    elif one := _one_key(controller, key, every):
-        session.run(lambda: _suspend_key(session, instance, *one, reason))
-    else:
-        session.run(lambda: _suspend_all(session, instance, controller, reason))
+    actions = _Actions(_suspend_operation, _suspend_key, _suspend_all)
+    actions.run(Session(timeout), instance, controller, key, every, reason)
 
 
 @click.command()
@@ -96,14 +119,8 @@ def resume(
 
     With OPERATION and ITEM, that one operation goes on, even if its key is suspended.
     """
-    session = Session(timeout)
-    if isinstance(controller, str):
-        item = _one_item(controller, key, every)
-        session.run(lambda: _resume_operation(session, instance, controller, item, reason))
-    elif one := _one_key(controller, key, every):
-        session.run(lambda: _resume_key(session, instance, *one, reason))
-    else:
-        session.run(lambda: _resume_all(session, instance, controller, reason))
+    actions = _Actions(_resume_operation, _resume_key, _resume_all)
+    actions.run(Session(timeout), instance, controller, key, every, reason)
 
 
 def suspension_line(instance: str, suspension: Suspension) -> str:

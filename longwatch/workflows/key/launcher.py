@@ -519,15 +519,24 @@ async def _all_of(commands: list[Coroutine[Any, Any, Any]]) -> None:
         raise
 
 
+def check_operation(start: Start, operation: type[Operation[Any]]) -> None:
+    if not isinstance(operation, type) or not issubclass(operation, Operation):
+        raise TypeError(f"operate() takes a subclass of Operation, not {operation!r}")
+    if start.operations is not None and operation.__name__ not in start.operations:
+        raise ValueError(f"{operation.__name__} is not among the controller's `operations`")
+
+
+def check_grace(grace: timedelta) -> None:
+    if not isinstance(grace, timedelta) or not timedelta() <= grace <= timedelta(days=30):
+        raise ValueError(f"the grace period of cancel() must be a timedelta of 0 to 30 days, not {grace!r}")
+
+
 def check_request(
     start: Start, state: KeyState, operation: type[Operation[Any]], inputs: Mapping[str, Any], limit: int
 ) -> dict[str, rules.Wanted]:
     """Refuse a mistaken call of `operate` before it changes anything."""
-    if not isinstance(operation, type) or not issubclass(operation, Operation):
-        raise TypeError(f"operate() takes a subclass of Operation, not {operation!r}")
+    check_operation(start, operation)
     name = operation.__name__
-    if start.operations is not None and name not in start.operations:
-        raise ValueError(f"{name} is not among the controller's `operations`")
     if not isinstance(limit, int) or limit < 0:
         raise ValueError(f"the limit of {name} must be a whole number from 0 up, not {limit!r}")
     wanted = rules.read_wanted(name, inputs, input_model(operation))
@@ -536,9 +545,7 @@ def check_request(
     names = sum(map(rules.record_size, kept.values()))
     if names > rules.LARGEST_RECORD:
         raise ValueError(f"the names of the items of {name} take over 512 KiB; spread them over more keys")
-    if (
-        sum(rules.results_size(ledger, kept[kind]) for kind, ledger in ledgers.items())
-        > rules.LARGEST_RESULTS
-    ):
+    results = sum(rules.results_size(ledger, kept[kind]) for kind, ledger in ledgers.items())
+    if results > rules.LARGEST_RESULTS:
         raise ValueError("the results of the key's operations take over 256 KiB; want fewer done items")
     return wanted

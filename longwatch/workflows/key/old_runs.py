@@ -289,10 +289,12 @@ class Launcher(launcher.Launcher):
     async def _operate(
         self, operation: type[Operation[Any]], wanted: Mapping[str, Wanted], effects: Effects, **options: Any
     ) -> OperationStates:
+        # This can turn the patch on, so it comes first.
+        ledger = await self._ledger(operation)
         if not self._patch.is_on:
             # 0.2.0 forgot a failure as soon as its item was left out.
-            for item, entry in (await self._ledger(operation)).open.items():
-                if entry.state == "failed" and item not in wanted and not self._patch.is_on:
+            for item, entry in ledger.open.items():
+                if entry.state == "failed" and item not in wanted:
                     entry.digest = ""
         return await super()._operate(operation, wanted, effects, **options)
 

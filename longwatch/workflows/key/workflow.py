@@ -23,7 +23,7 @@ from longwatch.core.wire.keys import CARRIED, FUNCTION_STEP, REMOVE_FINALIZER, W
 from longwatch.core.wire.operations import REPORT, OperationStates
 from longwatch.workflows.inputs import is_flagged, read_reason, read_wake
 from longwatch.workflows.key.details import from_details, to_details
-from longwatch.workflows.key.launcher import check_request
+from longwatch.workflows.key.launcher import Launcher, check_grace, check_operation, check_request
 from longwatch.workflows.key.ledger import condition_of
 from longwatch.workflows.key.loop import Loop
 from longwatch.workflows.key.passes import Pass
@@ -34,7 +34,6 @@ Argument = TypeVar("Argument")
 Arguments = TypeVarTuple("Arguments")
 Memory = TypeVar("Memory")
 
-_LONGEST_GRACE = timedelta(days=30)
 # An operation's steps do not wake its key, so a condition that shows them is renewed this often, in seconds.
 _CONDITION_INTERVAL = 10.0
 
@@ -209,9 +208,8 @@ class KeyWorkflow(KeyWorkflowBase):
 
         async def act() -> Any:
             current.check_plan_age()
-            launcher = self._dry_launcher or self._loop.launcher
-            found = await launcher.operate(operation, checked, current.effects, limit=limit, **options)
-            return asdict(replace(found, progress=await launcher.progress(operation) if progress else {}))
+            found = await self._launcher.operate(operation, checked, current.effects, limit=limit, **options)
+            return await self._encode_states(operation, found, progress)
 
         states = _decode_states(operation, await current.once(f"operate {operation.__name__}", None, act))
         if condition:
@@ -231,19 +229,15 @@ class KeyWorkflow(KeyWorkflowBase):
         Call it before `operate`, which then does not start this item in this pass.
         """
         current = self._pass
-        check_request(current.start, current.state, operation, {}, 0)
+        check_operation(current.start, operation)
         if not isinstance(item, str):
             raise TypeError(f"cancel() takes an item as a string, not {item!r}")
-        if not isinstance(grace, timedelta) or not timedelta() <= grace <= _LONGEST_GRACE:
-            raise ValueError(
-                f"the grace period of cancel() must be a timedelta of 0 to 30 days, not {grace!r}"
-            )
+        check_grace(grace)
         self._cancelled.add((operation, item))
 
         async def act() -> None:
             current.check_plan_age()
-            launcher = self._dry_launcher or self._loop.launcher
-            await launcher.cancel(operation, item, one_line(str(reason), 120), grace)
+            await self._launcher.cancel(operation, item, one_line(str(reason), 120), grace)
 
         await current.once(f"cancel {operation.__name__}", item, act)
 
@@ -256,12 +250,10 @@ class KeyWorkflow(KeyWorkflowBase):
         they are wanted.
         """
         current = self._pass
-        check_request(current.start, current.state, operation, {}, 0)
+        check_operation(current.start, operation)
 
         async def look() -> Any:
-            launcher = self._dry_launcher or self._loop.launcher
-            found = await launcher.states(operation)
-            return asdict(replace(found, progress=await launcher.progress(operation) if progress else {}))
+            return await self._encode_states(operation, await self._launcher.states(operation), progress)
 
         return _decode_states(operation, await current.once(f"states of {operation.__name__}", None, look))
 
@@ -273,14 +265,23 @@ class KeyWorkflow(KeyWorkflowBase):
     def _loop(self) -> Loop:
         return Loop()
 
+    @property
+    def _launcher(self) -> Launcher:
+        return self._dry_launcher or self._loop.launcher
+
+    async def _encode_states(
+        self, operation: type[Operation[Any]], states: OperationStates, with_progress: bool
+    ) -> Any:
+        progress = await self._launcher.progress(operation) if with_progress else {}
+        return asdict(replace(states, progress=progress))
+
     async def _run_round(self, current: Pass) -> Verdict:
         self._pass, self._cancelled, self._shows_progress = current, set(), False
         outcome = await self.reconcile()
         verdict = verdict_of(outcome, current.engine.now(), current.began())
         if isinstance(outcome, Gone) and outcome.finalizer and current.is_complete():
             # Otherwise the pass cancels the operations, and the end of each causes another.
-            launcher = self._dry_launcher or self._loop.launcher
-            if await current.once("check for operations", None, launcher.is_idle):
+            if await current.once("check for operations", None, self._launcher.is_idle):
                 await self._own_step(REMOVE_FINALIZER, [encode(outcome.finalizer)], "Remove the finalizer")
         elif self._shows_progress and verdict.outcome in ("done", "again", "stalled"):
             after = _CONDITION_INTERVAL if verdict.after is None else min(verdict.after, _CONDITION_INTERVAL)
