@@ -164,7 +164,7 @@ class _StepActivity:
                 opened = self._host.gate.until_open(self._controller.name, self._key, self._say_why_held)
                 return await _unless_shut_down([opened], None)
             with closing(ReadWatches(self._host.watches, unwatched_kinds(self._controller))) as watches:
-                naming = asyncio.create_task(self._name_waiters())
+                naming = asyncio.create_task(self._name_waiters()) if self._request.holds else None
                 try:
                     return await self._try_until_done(watches)
                 except asyncio.CancelledError:
@@ -176,7 +176,8 @@ class _StepActivity:
                         )
                     raise
                 finally:
-                    naming.cancel()
+                    if naming:
+                        naming.cancel()
 
     async def _try_until_done(self, watches: ReadWatches) -> Any:
         retries, next_look = Backoff(0.2, min(LONGEST_RETRY_DELAY, self._every)), -math.inf
@@ -299,12 +300,16 @@ class _StepActivity:
         return result
 
     async def _take_or_let_go(self, reads: set[Read]) -> StepResult:
-        await self._check_record()
         holder, hold = self._holder(reads), decode(Hold, self._request.arguments[0])
         if self._step == LET_GO:
+            await self._check_record()
             await holder.let_go(hold)
             return StepResult()
+        is_check_due = await self._prepare_check()
         obstacle = await holder.take(hold, activity.info().scheduled_time.timestamp())
+        # Taking the object checks the record too, so only a waiter needs this.
+        if obstacle and is_check_due:
+            await self._advance_record()
         return StepResult(is_true=not obstacle, waiting_for=obstacle)
 
     def _holder(self, reads: set[Read]) -> Holder:
@@ -316,7 +321,7 @@ class _StepActivity:
         return Holder(kube, self._host.store, request.listing.attempt, request.reached, request.holds)
 
     async def _name_waiters(self) -> None:
-        while self._request.holds:
+        while True:
             await asyncio.sleep(_WAITERS_INTERVAL)
             # The step itself reports a cluster that cannot be read.
             with suppress(KubeError):
@@ -340,9 +345,13 @@ class _StepActivity:
 
     async def _check_record(self) -> Once | None:
         """Raise Behind if the run must not go on. A `once` step is recorded here, before it begins."""
+        return await self._advance_record() if await self._prepare_check() else None
+
+    async def _prepare_check(self) -> bool:
+        """Make sure that the run has a record and its holds. False if no check is due."""
         request, listing = self._request, self._request.listing
         if self._waits and time.monotonic() - self._checked_at < _CONFIRMED_FOR_A_LOOK:
-            return None
+            return False
         if not listing or not listing.recorded:
             old = await self._host.record_old(activity.info().workflow_id or "")
             if not listing and old and old.state != "running":
@@ -351,9 +360,14 @@ class _StepActivity:
                 )
         if not listing:
             self._checked_at = time.monotonic()
-            return None
+            return False
         if request.holds and self._step != LET_GO:
             await self._holder(set()).keep()
+        return True
+
+    async def _advance_record(self) -> Once | None:
+        request, listing = self._request, self._request.listing
+        assert listing
         if request.once:
             self._begun_by = self._begun_by or uuid.uuid4().hex[:8]
 
