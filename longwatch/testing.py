@@ -37,6 +37,7 @@ from longwatch.local.stack import Stack
 from longwatch.process.children import Child, temporary_directory
 from longwatch.watcher import DEFAULT_RESYNC, Watcher
 from longwatch.worker import WORKER_OPTIONS, LongwatchPlugin
+from longwatch.workflows.key.launcher import check_grace
 from longwatch.workflows.operation.workflow import Operation
 
 __all__ = ["Harness", "Nodes", "PodRule", "eventually", "harness", "kube", "namespace", "nodes", "stack"]
@@ -213,6 +214,25 @@ class Harness:
         remote = RemoteOperation(self.client, self.instance, operation.__name__, item)
         async with _as_a_command(remote, timeout) as note:
             return (await steering.retry(remote, once, note=note)).as_json()
+
+    async def cancel(
+        self,
+        operation: type[Operation[Any]],
+        item: str,
+        *,
+        reason: str,
+        grace: timedelta,
+        timeout: float = 30,
+    ) -> Json:
+        """Cancel an operation as a pass would, and return its entry once that attempt has ended.
+
+        A key that still wants a cancelled item starts it again. Raises AssertionError unless the operation is
+        under way. That includes a stuck one, which only a pass or `abort` can end.
+        """
+        check_grace(grace)
+        remote = RemoteOperation(self.client, self.instance, operation.__name__, item)
+        async with _as_a_command(remote, timeout):
+            return (await steering.cancel(remote, reason, grace)).as_json()
 
     async def start_crashing_worker(self, controller: str, *, lose_results: bool = False) -> list[str]:
         """Run a worker process that is killed with SIGKILL after each step of each operation, and restarted.

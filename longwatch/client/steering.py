@@ -1,18 +1,25 @@
 """What a person asks of one operation, and waiting for its effect."""
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
 
+from temporalio.client import WorkflowContinuedAsNewError, WorkflowFailureError
 from temporalio.service import RPCError, RPCStatusCode
 
-from longwatch.client.operations import STUCK_ABORTED, RemoteOperation, Seen
+from longwatch.client.operations import STUCK_ABORTED, RemoteOperation, Seen, operation_from_memo
 from longwatch.client.signals import RPC_TIMEOUT
 from longwatch.core.text import one_line
+from longwatch.core.wire import encode
 from longwatch.core.wire.operations import (
     ABORT,
+    CANCEL,
     ENDED,
     NO_INPUT,
     RETRY,
     UNDER_WAY,
+    Cancellation,
     News,
     OnceChoice,
     once_question,
@@ -65,6 +72,23 @@ async def abort(remote: RemoteOperation, reason: str, *, force: bool, note: Note
         await remote.handle.terminate(reason=STUCK_ABORTED, rpc_timeout=RPC_TIMEOUT)
         await _tell_key(remote, seen, "terminated", STUCK_ABORTED)
     return seen
+
+
+async def cancel(remote: RemoteOperation, reason: str, grace: timedelta) -> Seen:
+    """Cancel it in its key's name. Returns this attempt at its end, even if the key has started another."""
+    seen = await find(remote)
+    if seen.listing.state not in UNDER_WAY:
+        raise Refused(f"{remote} is {seen.listing.state}; only one that is under way can be cancelled")
+    run = remote.client.get_workflow_handle(seen.workflow_id, run_id=seen.run_id)
+    cancellation = Cancellation(one_line(reason, 120), time.time() + grace.total_seconds())
+    await run.signal(CANCEL, args=[seen.listing.key, encode(cancellation)], rpc_timeout=RPC_TIMEOUT)
+    try:
+        with suppress(WorkflowFailureError):
+            await run.result(follow_runs=False)
+    except WorkflowContinuedAsNewError as failed:
+        # A failed operation waits for its retry in a new run.
+        run = remote.client.get_workflow_handle(seen.workflow_id, run_id=failed.new_execution_run_id)
+    return await operation_from_memo(await run.describe(rpc_timeout=RPC_TIMEOUT))
 
 
 async def release(remote: RemoteOperation, aborted: Seen) -> None:

@@ -1,8 +1,11 @@
-"""`Harness.abort` and `Harness.retry`."""
+"""`Harness.abort`, `retry` and `cancel`."""
+
+from datetime import timedelta
 
 import pytest
 
 from tests.support.procedures import BACK, CUT_SHORT, REBOOTS, WHOLE, Procedure
+from tests.workflows.operations.composing import Change, changes  # noqa: F401
 
 
 async def test_a_test_can_abort_release_and_retry_an_operation(fleet, harness):
@@ -48,3 +51,23 @@ async def test_a_test_can_force_an_abort_and_must_choose_for_a_once_step(fleet, 
     await fleet.open(["a-back"])
     await harness.retry(Procedure, "a", once="skip")
     await fleet.ran("a", ["begin", "reboot", "begin", "note", "finish"])
+
+
+async def test_a_test_can_cancel_an_operation_and_cut_off_its_clean_up(changes, harness):  # noqa: F811
+    await changes.want("a")
+    await changes.start()
+    await changes.waits("a")
+    cancelled = await harness.cancel(Change, "a", reason="drill", grace=timedelta(hours=1))
+    assert (cancelled["state"], cancelled["error"]) == ("cancelled", "aborted: drill")
+    # Its key still wants it.
+    await changes.ran("a", ["one", "two", "undo-two", "undo-one", "one", "two"])
+    assert await changes.reasons("a") == {"drill"}
+
+    await changes.trouble("a", "undo-two", "hang")
+    cut_off = await harness.cancel(Change, "a", reason="drill", grace=timedelta())
+    assert (cut_off["state"], "cut off when its grace period ended" in cut_off["error"]) == ("failed", True)
+    await changes.key_sees(failed="a")
+    with pytest.raises(AssertionError, match="Change a is failed; only one that is under way"):
+        await harness.cancel(Change, "a", reason="drill", grace=timedelta())
+    with pytest.raises(ValueError, match="must be a timedelta"):
+        await harness.cancel(Change, "a", reason="drill", grace=5)
