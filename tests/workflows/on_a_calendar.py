@@ -2,7 +2,7 @@
 
 from temporalio import workflow
 
-from longwatch import Again, Context, KeyWorkflow, Stalled
+from longwatch import Again, Context, Controller, KeyWorkflow, Right, Stalled, Watch
 from longwatch.kube import CONFIG_MAP
 
 
@@ -22,3 +22,12 @@ class OnACalendar(KeyWorkflow):
     async def reconcile(self):
         self.remember({"sandboxed": workflow.unsafe.in_sandbox()})
         return outcome_for(await self.read(calendar_of))
+
+
+LABEL = "calendar.test/calendar"
+controller = Controller(
+    "calendar",
+    watches=[Watch(CONFIG_MAP, label_selector=LABEL)],
+    workflow=OnACalendar,
+    rights=[Right(CONFIG_MAP, "get")],
+)
