@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
-from postgres import PG_CLUSTER, cluster_of, primary_of
+from postgres import PG_CLUSTER, cluster_of
 from releases import NEW, OLD
 from servers import CommandFailed, Server, folder, program, run
 
@@ -75,7 +75,7 @@ class Database:
         """Commits go on, none is lost, and no two servers were ever writable together."""
         await self.commit_more()
         await self.stop_client()
-        rows = await (await primary_of(self.cluster)).ask("select id from rows")
+        rows = await (await self.cluster.primary()).ask("select id from rows")
         assert set(self.acknowledged) - set(map(int, rows.split())) == set()
         assert self.splits == []
 
@@ -123,12 +123,32 @@ def folders(releases, monkeypatch):
         root.chmod(0o755)
         for part in ("releases", "data"):
             (root / part).mkdir()
+            (root / part).chmod(0o755)
             monkeypatch.setenv(f"PG_{part.upper()}", str(root / part))
         if os.getuid() == 0:
             shutil.chown(folder(), "nobody")
         for version in (OLD, NEW):
             (root / "releases" / version).symlink_to(releases / version)
         yield
+
+
+@pytest.fixture
+def quirky_release(folders, releases):
+    def make(version, real, quirk):
+        """Make `version` stand for a real release, but with a line of shell that runs before its pg_ctl.
+
+        `$2` is the server's data folder, and `$3` the action. Call this before any server runs.
+        """
+        control, programs = program(version, "pg_ctl"), releases / real / "bin"
+        control.parent.parent.unlink(missing_ok=True)
+        control.parent.mkdir(parents=True)
+        control.write_text(f'#!/bin/sh\n{quirk}\nexec {programs / "pg_ctl"} "$@"\n')
+        for path in (control, *control.parents[:2]):
+            path.chmod(0o755)
+        for name in ("psql", "initdb", "pg_basebackup"):
+            program(version, name).symlink_to(programs / name)
+
+    return make
 
 
 @pytest.fixture

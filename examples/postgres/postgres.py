@@ -1,6 +1,5 @@
-"""A PostgreSQL operator: minor upgrades with rollback, a switchover, a failover and backups."""
+"""A PostgreSQL operator: minor upgrades with rollback, a switchover and a failover."""
 
-import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -8,24 +7,16 @@ from functools import partial
 
 from temporalio import workflow
 
-from longwatch import Again, Context, Controller, Done, Gone, KeyWorkflow, Operation, Right, StepFailed, Watch
+from longwatch import Again, Context, Controller, Gone, KeyWorkflow, Operation, Right, StepFailed, Watch
 from longwatch.kube import NODE, Finalizer, Json, Kind
 
 with workflow.unsafe.imports_passed_through():
-    from servers import CommandFailed, Server, folder, servers_on_disk
+    from servers import Cluster, CommandFailed, Server, servers_on_disk
 
 PG_CLUSTER = Kind("example.com/v1", "PgCluster", "pgclusters")
-PG_BACKUP = Kind("example.com/v1", "PgBackup", "pgbackups")
 FINALIZER = Finalizer(PG_CLUSTER, "example.com/stop-servers")
 SECOND, PATIENCE = timedelta(seconds=1), timedelta(minutes=5)
 POLL, GRACE, FAILOVER = 2 * SECOND, 5 * SECOND, "the primary is lost"
-
-
-@dataclass(frozen=True)
-class Cluster:
-    name: str
-    namespace: str
-    servers: list[Server]
 
 
 @dataclass(frozen=True)
@@ -39,13 +30,6 @@ class Found:
     wanted: Release
     has_primary: bool
     primary_is_down: bool
-
-
-@dataclass(frozen=True)
-class Request:
-    cluster: Cluster
-    # Holds the request's uid, so that a new request with an old name gets a new backup.
-    id: str
 
 
 @workflow.defn
@@ -86,13 +70,6 @@ class Failover(Operation[Cluster]):
 
 
 @workflow.defn
-class Backup(Operation[Request]):
-    async def perform(self, request: Request) -> str:
-        # It holds nothing, so a failover never waits for it.
-        return await self.write(base_backup, request, timeout=timedelta(hours=1))
-
-
-@workflow.defn
 class ClusterWorkflow(KeyWorkflow):
     async def reconcile(self) -> Again | Gone:
         if not (found := await self.write(observe, rereads=True)):
@@ -111,33 +88,11 @@ class ClusterWorkflow(KeyWorkflow):
             await self.cancel(Upgrade, key, reason=FAILOVER, grace=GRACE)
         # A finished failover is left out for one pass, so that the next loss starts another.
         is_due = is_lost and not (await self.operation_states(Failover, progress=False)).done
-        failovers = await self.operate(
-            Failover, {key: cluster} if is_due else {}, limit=1, condition="FailingOver"
-        )
+        wanted = {key: cluster} if is_due else {}
+        failovers = await self.operate(Failover, wanted, limit=1, condition="FailingOver")
         limit = 0 if is_lost or failovers.running else 1
         await self.operate(Upgrade, {key: found.wanted}, limit=limit, condition="Upgrading")
         return Again(POLL)
-
-
-@workflow.defn
-class BackupWorkflow(KeyWorkflow):
-    async def reconcile(self) -> Done | Gone:
-        if not (request := await self.read(open_request)):
-            return Gone()
-        states = await self.operate(Backup, {self.key: request}, limit=1, condition="Running")
-        if path := states.results.get(self.key):
-            await self.write(report_backup, path)
-        return Done()
-
-
-@workflow.defn
-class NightlyWorkflow(KeyWorkflow):
-    async def reconcile(self) -> Again | Gone:
-        if not (schedule := await self.read(backup_schedule)):
-            return Gone()
-        if "timer" in self.causes:
-            await self.write(request_backup, f"{self.now():%Y%m%d-%H%M}")
-        return Again.at(schedule)
 
 
 def cluster_of(obj: Json) -> Cluster:
@@ -145,30 +100,12 @@ def cluster_of(obj: Json) -> Cluster:
     return Cluster(name, namespace, [Server(f"{namespace}/{name}", **one) for one in obj["spec"]["servers"]])
 
 
-async def primary_of(cluster: Cluster) -> Server | None:
-    writable = await asyncio.gather(*(server.is_writable() for server in cluster.servers))
-    return cluster.servers[writable.index(True)] if any(writable) else None
-
-
-async def require_primary(cluster: Cluster) -> Server:
-    if not (primary := await primary_of(cluster)):
-        raise RuntimeError("no server is writable")  # Unlike StepFailed, this is retried.
-    return primary
-
-
-def non_standbys(cluster: Cluster) -> list[Server]:
-    return [server for server in cluster.servers if server.has_data() and not server.is_standby()]
-
-
 async def observe(ctx: Context) -> Found | None:
     if not (obj := await FINALIZER.get(ctx.kube, ctx.name, ctx.namespace)):
         return None
     cluster = cluster_of(obj)
-    primary = await primary_of(cluster)
-    # The second look at the file tells a death from a demotion that began meanwhile.
-    is_down = not primary and any(
-        [await one.ask("select 1") is None and not one.is_standby() for one in non_standbys(cluster)]
-    )
+    primary = await cluster.primary()
+    is_down = not primary and any([await server.is_a_dead_primary() for server in cluster.non_standbys()])
     versions = sorted({server.version() for server in cluster.servers if server.has_data()})
     status = {"primary": primary.name if primary else "", "versions": versions}
     if any(obj.get("status", {}).get(field) != value for field, value in status.items()):
@@ -182,12 +119,12 @@ async def bootstrap(ctx: Context, cluster: Cluster) -> None:
             raise StepFailed("the PgCluster is gone")
         version, ports = obj["spec"]["version"], [server.port for server in cluster.servers]
         await ctx.external("create the primary", lambda: cluster.servers[0].create(version, ports))
-    for server in non_standbys(cluster):
+    for server in cluster.non_standbys():
         await ctx.external(f"start {server.name}", server.start)
 
 
 async def join_standbys(ctx: Context, cluster: Cluster) -> None:
-    primary = await require_primary(cluster)
+    primary = await cluster.require_primary()
     for server in cluster.servers:
         if not server.has_data():
             await ctx.external(f"clone {server.name}", partial(server.clone, primary))
@@ -203,7 +140,7 @@ async def stop_servers(ctx: Context) -> None:
 
 async def servers_due(ctx: Context, release: Release) -> list[tuple[Server, str, bool]]:
     """Each server that runs another version, that version, and whether it is the primary, which is last."""
-    primary = await require_primary(release.cluster)
+    primary = await release.cluster.require_primary()
     servers = sorted(release.cluster.servers, key=lambda server: server == primary)
     return [(one, one.version(), one == primary) for one in servers if one.version() != release.version]
 
@@ -228,7 +165,7 @@ async def roll_back(ctx: Context, cluster: Cluster, server: Server, version: str
         return
     await ctx.external(f"start {server.name} on {version}", partial(server.start, version))
     # Commits need a standby, so the next one may stop only when this one is back.
-    if await primary_of(cluster) and not await server.is_streaming():
+    if await cluster.primary() and not await server.is_streaming():
         raise RuntimeError(f"{server.name} does not stream yet")
 
 
@@ -238,9 +175,9 @@ async def demote(ctx: Context, primary: Server) -> None:
 
 async def fence(ctx: Context, cluster: Cluster) -> bool:
     """False if there is a primary after all, as when a switchover ended during the wait for the hold."""
-    if await primary_of(cluster):
+    if await cluster.primary():
         return False
-    for server in non_standbys(cluster):
+    for server in cluster.non_standbys():
         await ctx.external(f"fence {server.name}", server.fence)
     return True
 
@@ -262,40 +199,9 @@ async def elect(ctx: Context, cluster: Cluster, demoted: str) -> Server | None:
 
 
 async def promote(ctx: Context, cluster: Cluster, successor: Server) -> None:
-    if others := [server.name for server in non_standbys(cluster) if server != successor]:
+    if others := [server.name for server in cluster.non_standbys() if server != successor]:
         raise StepFailed(f"{others[0]} may still be a primary")
     await ctx.external(f"promote {successor.name}", successor.promote)
-
-
-async def open_request(ctx: Context) -> Request | None:
-    backup = await ctx.kube.get(PG_BACKUP, ctx.name, ctx.namespace)
-    if not backup or backup.get("status", {}).get("path"):
-        return None
-    if not (obj := await ctx.kube.get(PG_CLUSTER, backup["spec"]["cluster"], ctx.namespace)):
-        raise StepFailed(f"there is no PgCluster {backup['spec']['cluster']}")
-    return Request(cluster_of(obj), f"{ctx.name}-{backup['metadata']['uid'][:8]}")
-
-
-async def base_backup(ctx: Context, request: Request) -> str:
-    target = folder(request.cluster.namespace, request.cluster.name, "_backups", request.id)
-    if not target.exists():
-        primary = await require_primary(request.cluster)
-        await ctx.external(f"back up {primary.name}", partial(primary.copy_to, target))
-    return str(target)
-
-
-async def report_backup(ctx: Context, path: str) -> None:
-    await ctx.kube.patch(PG_BACKUP, ctx.name, ctx.namespace, {"status": {"path": path}}, subresource="status")
-
-
-async def backup_schedule(ctx: Context) -> str | None:
-    obj = await ctx.kube.get(PG_CLUSTER, ctx.name, ctx.namespace)
-    return obj["spec"].get("backupSchedule") if obj else None
-
-
-async def request_backup(ctx: Context, stamp: str) -> None:
-    metadata = {"name": f"{ctx.name}-{stamp}", "namespace": ctx.namespace}
-    await ctx.kube.apply(PG_BACKUP, {"metadata": metadata, "spec": {"cluster": ctx.name}})
 
 
 clusters = Controller(
@@ -308,21 +214,4 @@ clusters = Controller(
         Right(PG_CLUSTER, "patch", subresource="status"),
         Right(NODE, "get patch"),
     ],
-)
-backups = Controller(
-    "pg-backups",
-    watches=[Watch(PG_BACKUP, fields=["spec"])],
-    workflow=BackupWorkflow,
-    operations=[Backup],
-    rights=[
-        Right(PG_CLUSTER, "get"),
-        Right(PG_BACKUP, "get"),
-        Right(PG_BACKUP, "patch", subresource="status"),
-    ],
-)
-nightly = Controller(
-    "pg-nightly",
-    watches=[Watch(PG_CLUSTER, fields=["spec.backupSchedule"])],
-    workflow=NightlyWorkflow,
-    rights=[Right(PG_CLUSTER, "get"), Right(PG_BACKUP, "create patch")],
 )

@@ -85,6 +85,10 @@ class Server:
     async def is_writable(self) -> bool:
         return await self.ask("select pg_is_in_recovery()") == "f"
 
+    async def is_a_dead_primary(self) -> bool:
+        # The file comes second, which tells a death from a demotion that began meanwhile.
+        return await self.ask("select 1") is None and not self.is_standby()
+
     async def is_streaming(self) -> bool:
         return await self.ask("select status from pg_stat_wal_receiver") == "streaming"
 
@@ -161,6 +165,25 @@ class Server:
     def _record(self, version: str) -> None:
         self.path(".next").write_text(version)
         self.path(".next").replace(self.path(".version"))
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str
+    namespace: str
+    servers: list[Server]
+
+    async def primary(self) -> Server | None:
+        writable = await asyncio.gather(*(server.is_writable() for server in self.servers))
+        return self.servers[writable.index(True)] if any(writable) else None
+
+    async def require_primary(self) -> Server:
+        if not (primary := await self.primary()):
+            raise RuntimeError("no server is writable")
+        return primary
+
+    def non_standbys(self) -> list[Server]:
+        return [server for server in self.servers if server.has_data() and not server.is_standby()]
 
 
 async def new_draft(target: Path) -> Path:
