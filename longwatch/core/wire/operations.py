@@ -87,7 +87,8 @@ class OperationStates:
         waiting: Wanted items that have not started, in the order in which they will.
         done: Wanted items whose operation succeeded with the input that is wanted.
         failed: The error of each item whose operation failed, was aborted or was terminated.
-        results: What `perform` returned for each done item, unless that was None.
+        results: What `perform` returned for each done item, unless that was None or no longer fits its
+            annotation.
         stuck: The cause for each running item whose history the workers' code cannot replay.
         outdated: Running items that are now wanted with another input.
         progress: The step of each running item and what that waits for, as one line of text.
@@ -103,9 +104,9 @@ class OperationStates:
     outdated: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Hold:
-    """An object that an operation holds or waits for."""
+    """An object that an operation holds or waits for. It is the same under every version of its kind."""
 
     kind: Kind
     name: str
@@ -121,9 +122,11 @@ class Hold:
     def __str__(self) -> str:
         return f"{self.kind.name} {'/'.join(filter(None, (self.namespace, self.name)))}"
 
-    def is_same_object(self, other: "Hold") -> bool:
-        """Two controllers may use different versions of a kind."""
-        return (self.kind.group, str(self)) == (other.kind.group, str(other))
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Hold) and (self.kind.group, str(self)) == (other.kind.group, str(other))
+
+    def __hash__(self) -> int:
+        return hash(str(self))
 
 
 @dataclass(frozen=True)
