@@ -286,3 +286,49 @@ async def test_a_pass_sees_each_items_step_and_whether_its_input_has_changed(cha
         return details["outdated"] == ["a"]
 
     await eventually(is_seen)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+@pytest.mark.promise(name="steps-keep-their-place")
+async def test_progress_a_changed_input_and_a_result_reach_the_pass_through_kills(changes, harness):
+    await changes.start(worker=False)
+    kills = await harness.start_crashing_worker(PATH)
+    await changes.want("a", {"sleep": 1})
+    await changes.state("a", "running", step=WAIT, timeout=120)
+    await changes.want("a", {"sleep": 2})
+
+    async def is_seen():
+        details = (await changes.reconcile())["details"]
+        assert details["progress"] == {"a": "Wait for the gate, waiting for the gate of a"}
+        return details["outdated"] == ["a"]
+
+    await eventually(is_seen, 60)
+    await changes.want("a", {"sleep": 1})
+    await changes.open("a")
+    status = await changes.key_sees(done="a", timeout=120)
+    assert status["details"]["results"] == {"a": {"item": "a", "text": "x"}}
+    assert kills == ["do", "do", "gate_is_open", "do"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+@pytest.mark.promise(name="honest-status")
+async def test_a_stuck_operation_that_temporal_loses_is_stuck_no_longer(stack, changes, harness, monkeypatch):
+    monkeypatch.setattr(gate, "TAKEOVER_AFTER", 1)
+    await changes.start()
+    await changes.want("a")
+    await changes.waits("a")
+    await harness.stop()
+    monkeypatch.setattr(Change, "is_unpatched", True)
+    await changes.start()
+    await changes.open("a")
+    await changes.state("a", "stuck")
+    await changes.reconcile()
+    assert "a" in (await changes.reconcile())["details"]["stuck"]
+    await harness.stop()
+
+    await temporal_data.wipe(stack)
+    await changes.start()
+    await changes.key_sees(done="a", stuck="", timeout=90)
+    assert await changes.steps("a") == [*BEGUN, *BEGUN, "switch"]
