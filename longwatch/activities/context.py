@@ -189,7 +189,7 @@ def is_in_doubt(error: BaseException) -> bool:
     if isinstance(error, StepFailed) and error.timed_out:
         return True
     is_unanswered = isinstance(error, Unreachable | OSError) or (
-        isinstance(error, ApiError) and error.status >= 500
+        isinstance(error, ApiError) and error.status >= 500 and not isinstance(error, Invalid)
     )
     return is_unanswered or bool(error.__context__ and is_in_doubt(error.__context__))
 

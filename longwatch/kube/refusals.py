@@ -52,6 +52,9 @@ def from_status(target: Target, code: int, status: Json) -> errors.ApiError:
     error = _BY_CODE.get(code, errors.ApiError)
     if code == 404:
         error = errors.NotFound if details.get("name") else errors.KindMissing
+    elif code == 500 and "failed to create typed patch object" in str(status.get("message")):
+        # This is how the server refuses an apply that has an unknown field, or a value of the wrong type.
+        error = errors.Invalid
     elif code == 409 and reason == "AlreadyExists":
         error = errors.AlreadyExists
     elif code == 422 and target.verb != "create" and any(c.get("field") == "metadata.uid" for c in causes):

@@ -1,13 +1,13 @@
 """`longwatch fleet preview`."""
 
 import asyncio
+import json
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from io import BytesIO
 from typing import BinaryIO
 
 import click
-import orjson
 
 from longwatch.cli.common.options import provider_file_option
 from longwatch.cli.common.output import counted, output_option, say, say_json, say_table
@@ -73,8 +73,8 @@ def preview(
     try:
         fleet = _only_fleet(read_objects(filename))
         member.check_template(fleet.spec.template)
-        manifests = read_manifests(BytesIO(orjson.dumps(fleet.spec.template)))
-    except (ValueError, KubeError) as error:
+        manifests = read_manifests(BytesIO(json.dumps(fleet.spec.template).encode()))
+    except (ValueError, TypeError, KubeError) as error:
         raise click.ClickException(f"{filename.name}: {error}") from None
 
     async def converse(hub: Kube) -> FleetPreview:
@@ -84,6 +84,10 @@ def preview(
             names = waves.sort_into_waves(fleet, profiles)
         except ValueError as error:
             raise click.ClickException(f"FleetRollout {key} would start nothing: {error}") from None
+        for name in waves.unknown_exclusions(fleet, profiles):
+            raise click.ClickException(
+                f"no profile in {home} has the excluded name {name}; check the spelling"
+            )
         owner, turn = member.owner_of(await hub.cluster_uid(), key), asyncio.Semaphore(_CLUSTERS_AT_ONCE)
         async with Members(hub, [home], clusterprofile_provider_file) as members:
 

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from longwatch import Context, OperationStates, StepFailed
 from longwatch.controllers.fleet.model import FLEET_ROLLOUT, FleetRollout, State
 from longwatch.controllers.fleet.rules import member, waves
-from longwatch.controllers.fleet.rules.member import Soak, Written
+from longwatch.controllers.fleet.rules.member import News, Soak, Written
 from longwatch.controllers.fleet.rules.waves import Target
 from longwatch.kube import (
     CLUSTER_PROFILE,
@@ -19,12 +19,10 @@ from longwatch.kube import (
     KindMissing,
     Kube,
     OutOfScope,
-    Selector,
     parse_duration,
     set_condition,
 )
 
-COMPLETE = "complete"
 # A soak looks again whenever a node changes, so it rests for a second after listing this many.
 _NODES_PER_SECOND_OF_REST = 100
 
@@ -50,19 +48,12 @@ async def advance(ctx: Context, states: OperationStates) -> Plan | None:
     fleet = await ctx.kube.get(FLEET_ROLLOUT, ctx.name, ctx.namespace, model=FleetRollout)
     if not fleet or fleet.metadata.deletion_timestamp:
         return None
-    profiles, stored, wanted = await list_profiles(ctx.kube, ctx.namespace), fleet.status, None
+    stored, profiles = fleet.status, await list_profiles(ctx.kube, ctx.namespace)
     try:
         ctx.cluster(ctx.key)  # This only checks that the namespace is served.
-        if not waves.current_run(fleet) and not (states.running or states.failed or states.waiting):
-            fleet = fleet.model_copy(update={"status": waves.begin_again(fleet)})
-        if waves.current_run(fleet):
-            status, wanted = waves.advance(fleet, profiles, states)
-        else:
-            waves.sort_into_waves(fleet, profiles)
-            message = "The template has changed, so the earlier run is being cancelled."
-            status, wanted = stored.model_copy(update={"state": "running", "message": message}), {}
+        status, wanted = waves.advance(fleet, profiles, states)
     except (ValueError, OutOfScope) as error:
-        status = stored.model_copy(update={"state": "invalid", "message": str(error)})
+        status, wanted = stored.model_copy(update={"state": "invalid", "message": str(error)}), None
     generation, reason = fleet.metadata.generation, status.state.title().replace("-", "")
     is_ready, now = status.state == "complete", datetime.now(UTC)
     ready = set_condition(
@@ -88,33 +79,39 @@ async def advance(ctx: Context, states: OperationStates) -> Plan | None:
 
 
 async def deliver(ctx: Context, target: Target) -> Written | None:
-    """A cluster can be out of reach for long, so each attempt asks whether the run is still going."""
+    """A cluster can be out of reach for long, so each attempt asks whether it is still its turn."""
     cluster = ctx.cluster(f"{ctx.namespace}/{target.cluster}")
     fleet = await ctx.kube.get(FLEET_ROLLOUT, ctx.name, ctx.namespace, model=FleetRollout)
-    if not fleet or not waves.wave_of(fleet, target) or fleet.status.state == "halted":
-        ctx.waiting_for("the FleetRollout, which has changed, has halted or is invalid")
+    if not fleet or not waves.is_its_turn(fleet, target):
+        ctx.waiting_for("its wave to be under way")
         return None
     template, owner = fleet.spec.template, member.owner_of(await ctx.kube.cluster_uid(), ctx.key)
     with _final():
         kind, name = member.check_template(template), template["metadata"]["name"]
-        body = member.manifest(template, owner, await cluster.get(kind, name, metadata_only=True))
+        body = member.manifest(template, owner, current := await cluster.get(kind, name, metadata_only=True))
     metadata = (await cluster.apply(kind, body))["metadata"]
+    if current:
+        # An apply keeps what others have added to the spec, such as a narrower selector.
+        whole = [{"op": "replace", "path": "/spec", "value": template["spec"]}]
+        metadata = (await cluster.patch(kind, name, None, whole, type="json", uid=metadata["uid"]))[
+            "metadata"
+        ]
     return Written(kind, name, metadata["uid"], metadata["generation"], bool(metadata.get("finalizers")))
 
 
-async def ended(ctx: Context, target: Target, written: Written) -> str:
-    """Returns "complete", or why the rollout has halted. Empty while it goes on."""
+async def ended(ctx: Context, target: Target, written: Written) -> News | None:
     cluster, obj = await _object(ctx, target, written)
-    with _final():
-        if member.is_complete(obj):
-            return COMPLETE
     ctx.waiting_for(member.progress(obj))
-    erroring = {f"{written.kind.group}/status_{written.name}": "erroring"}
-    return member.halt(obj, await cluster.list(NODE, labels=erroring, metadata_only=True))
+    erroring = f"{written.kind.group}/status_{written.name}=erroring"
+    labels = ",".join(filter(None, (erroring, str(member.selector_of(obj)))))
+    nodes = await cluster.list(NODE, labels=labels, metadata_only=True)
+    with _final():
+        return member.news_of(obj, nodes)
 
 
-async def recovered(ctx: Context, target: Target, written: Written) -> bool:
-    return await ended(ctx, target, written) in ("", COMPLETE)
+async def has_passed(ctx: Context, target: Target, written: Written, news: News) -> bool:
+    now = await ended(ctx, target, written)
+    return not now or now.state != news.state
 
 
 async def begin_soak(ctx: Context, target: Target, written: Written) -> Soak | None:
@@ -126,14 +123,18 @@ async def begin_soak(ctx: Context, target: Target, written: Written) -> Soak | N
     return member.begin_soak(seconds, await _nodes(ctx, target, written) if seconds else [])
 
 
-async def is_healthy(ctx: Context, target: Target, written: Written, soak: Soak, keep_waiting: bool) -> bool:
+async def count_healthy(ctx: Context, target: Target, written: Written, soak: Soak) -> int:
     nodes = await _nodes(ctx, target, written)
     with _final():
         member.check_healthy(soak, written.kind, nodes)
-    if keep_waiting:
-        ctx.waiting_for("the soak to end")
-        await asyncio.sleep(len(nodes) / _NODES_PER_SECOND_OF_REST)
-    return not keep_waiting
+    return len(nodes)
+
+
+async def keep_checking(ctx: Context, target: Target, written: Written, soak: Soak) -> bool:
+    """It is never true, so it raises or its wait times out."""
+    await asyncio.sleep(await count_healthy(ctx, target, written, soak) / _NODES_PER_SECOND_OF_REST)
+    ctx.waiting_for("the soak to end")
+    return False
 
 
 async def _object(ctx: Context, target: Target, written: Written) -> tuple[Kube, Json]:
@@ -145,7 +146,7 @@ async def _object(ctx: Context, target: Target, written: Written) -> tuple[Kube,
 
 async def _nodes(ctx: Context, target: Target, written: Written) -> list[Json]:
     cluster, obj = await _object(ctx, target, written)
-    return await cluster.list(NODE, labels=Selector.parse(obj["spec"].get("nodeSelectors") or {}))
+    return await cluster.list(NODE, labels=member.selector_of(obj))
 
 
 @contextmanager

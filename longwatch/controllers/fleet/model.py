@@ -27,7 +27,9 @@ class Wave(_Strict):
 class Spec(_Strict):
     template: Json = Field(description="The NodeWright or Skyhook to make on each cluster.")
     waves: list[Wave] = Field(min_length=1, max_length=64, description="Each waits for all before it.")
-    exclude: list[str] = Field(default_factory=list, description="The names of profiles to leave out.")
+    exclude: list[Annotated[str, Field(pattern="^[-.a-z0-9]+$")]] = Field(
+        default_factory=list, description="The names of profiles to leave out."
+    )
 
 
 class ClusterStatus(Model):

@@ -7,10 +7,11 @@ from temporalio import workflow
 
 from longwatch import Again, Done, Gone, KeyWorkflow, Operation, Outcome, Stalled, StepFailed
 from longwatch.controllers.fleet import activities as steps
+from longwatch.controllers.fleet.rules.member import Written
 from longwatch.controllers.fleet.rules.waves import WAITING_OUT, Target
 
 # A node reads `erroring` between two attempts at a stage, and for a moment after the edit that repairs it.
-_HALT_PATIENCE = timedelta(seconds=15)
+_PATIENCE = timedelta(seconds=15)
 # An operation's steps do not wake its key, and the status shows them.
 _REFRESH, _SOON = timedelta(seconds=10), timedelta(seconds=1)
 
@@ -21,22 +22,28 @@ class UpdateCluster(Operation[Target]):
 
     async def perform(self, target: Target) -> str:
         written = await self.until(steps.deliver, target, timeout=None, summary="Write the template")
-        while True:
-            news = await self.until(steps.ended, target, written, timeout=None, summary="Roll out")
-            if news == steps.COMPLETE:
-                break
-            if not await self._within(_HALT_PATIENCE, WAITING_OUT, steps.recovered, target, written):
-                raise StepFailed(f"its rollout has halted: {news}")
+        await self._roll_out(target, written)
         soak = await self.until(steps.begin_soak, target, written, timeout=None, summary="Begin the soak")
         if soak.seconds:
-            await self._within(
-                timedelta(seconds=soak.seconds), "Soak", steps.is_healthy, target, written, soak, True
-            )
+            length = timedelta(seconds=soak.seconds)
+            await self._within(length, "Soak", steps.keep_checking, target, written, soak)
             # That wait also times out while the cluster is out of reach.
-            await self.until(
-                steps.is_healthy, target, written, soak, False, timeout=None, summary="End the soak"
-            )
+            await self._roll_out(target, written)
+            await self.until(steps.count_healthy, target, written, soak, timeout=None, summary="End the soak")
         return target.receipt
+
+    async def _roll_out(self, target: Target, written: Written) -> None:
+        """Anything but a plain `complete` counts only once it has lasted, and is then seen again."""
+        lasted = None
+        while True:
+            news = await self.until(steps.ended, target, written, timeout=None, summary="Roll out")
+            if news.state == lasted == "halted":
+                raise StepFailed(f"its rollout has halted: {news.cause}")
+            if news.state in ("complete", lasted):
+                return
+            summary = WAITING_OUT if news.state == "halted" else "Confirm that there is nothing to do"
+            has_passed = await self._within(_PATIENCE, summary, steps.has_passed, target, written, news)
+            lasted = None if has_passed else news.state
 
     async def _within(
         self, timeout: timedelta, summary: str, step: Callable[..., Awaitable[bool]], *arguments: object

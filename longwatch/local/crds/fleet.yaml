@@ -54,7 +54,7 @@ spec:
               exclude:
                 description: The names of profiles to leave out.
                 type: array
-                items: {type: string}
+                items: {type: string, pattern: '^[-.a-z0-9]+$'}
                 default: []
             x-kubernetes-preserve-unknown-fields: true
           status:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from datetime import UTC, datetime
 
 import pytest
 import yaml
@@ -11,7 +12,7 @@ from longwatch import controllers
 from longwatch.controllers.fleet import FLEET_ROLLOUT
 from longwatch.controllers.fleet.rules.member import OWNER
 from longwatch.controllers.fleet.workflow import UpdateCluster
-from longwatch.kube import NODE, find_condition
+from longwatch.kube import NODE, find_condition, set_condition
 from longwatch.testing import eventually
 from tests.controllers.fleet.hub import PATIENCE, wave
 from tests.controllers.rollout.fleet import fail, hold
@@ -141,7 +142,7 @@ async def test_an_object_that_appears_just_before_our_write_is_not_taken_over(hu
         assert await hub.object_on("a") == theirs
 
 
-async def test_a_stale_status_is_not_done_and_an_edit_on_the_member_is_not_undone(hub):
+async def test_a_stale_status_is_not_done_and_only_a_retry_undoes_an_edit_on_the_member(hub):
     a = await hub.add("a", "staging")
     await hub.start()
     await hub.create(wave("staging"))
@@ -151,9 +152,25 @@ async def test_a_stale_status_is_not_done_and_an_edit_on_the_member_is_not_undon
     await hub.reaches("running", says="`rollout` or NVIDIA's operator to see it", a="running")
     assert (await hub.object_on("a"))["status"]["status"] == "complete"
 
-    await a.kube.patch(hub.form.kind, "kernel", None, {"spec": hub.template("1.0.0")["spec"]})
+    narrower = {"nodeSelectors": {"matchLabels": {"only": "one"}}}
+    await a.kube.patch(hub.form.kind, "kernel", None, {"spec": hub.template("1.0.0")["spec"] | narrower})
     await hub.reaches("halted", says="was edited on the cluster")
     assert (await hub.object_on("a"))["spec"]["packages"]["kernel"]["version"] == "1.0.0"
+
+    await hub.harness.retry(UpdateCluster, hub.item("a"))
+    await hub.harness.operation(UpdateCluster, hub.item("a"), "running", step="Roll out")
+    spec = (await hub.object_on("a"))["spec"]
+    assert spec["packages"]["kernel"]["version"] == "2.0.0"
+    assert spec["nodeSelectors"] == hub.template()["spec"]["nodeSelectors"]
+
+
+async def test_a_template_that_the_member_refuses_fails_its_cluster(hub):
+    await hub.add("a", "staging", rollout=False)
+    await hub.create(wave("staging"))
+    await hub.edit(template=hub.template(6.8))
+    await hub.start()
+    await hub.reaches("halted", says="expected string", a="failed")
+    assert not await hub.object_on("a")
 
 
 async def test_nvidias_rewrite_of_the_spec_is_no_edit(hub):
@@ -167,6 +184,17 @@ async def test_nvidias_rewrite_of_the_spec_is_no_edit(hub):
     assert (await a.kube.replace(hub.form.kind, obj))["metadata"]["generation"] == 2
     status = {"status": "complete", "observedGeneration": 2, "completeNodes": "1/1"}
     await a.kube.patch(hub.form.kind, "kernel", None, {"status": status}, subresource="status")
+    await hub.reaches("complete")
+
+    # For an edit that needs no work, it renews only its conditions.
+    await hub.edit(template={"spec": {"interruptionBudget": {"count": 1}}})
+    await hub.reaches("running", says="operator to see it")
+    generation = (await hub.object_on("a"))["metadata"]["generation"]
+    ready = set_condition(
+        [], "Ready", True, "Done", "1/1", now=datetime.now(UTC), observed_generation=generation
+    )
+    await a.kube.patch(hub.form.kind, "kernel", None, {"status": {"conditions": ready}}, subresource="status")
+    await hub.harness.skip_timer(UpdateCluster, hub.item("a"), "Confirm that there is nothing to do")
     await hub.reaches("complete")
 
 

@@ -26,7 +26,7 @@ def fleet_of(*listed, **spec):
     fleet = parse(
         FleetRollout, {"metadata": metadata, "spec": {"template": TEMPLATE, "waves": listed} | spec}
     )
-    return fleet.model_copy(update={"status": waves.begin_again(fleet)})
+    return fleet.model_copy(update={"status": waves._begin_again(fleet)})
 
 
 def profile(name, env, **labels):
@@ -39,7 +39,9 @@ def test_the_local_stack_has_the_models_crd():
 
 
 def test_whatever_needs_a_person_in_a_rollout_fails_its_cluster():
-    assert {*conditions._FAULTS, conditions.OPERATION_FAILED, NODES_DOWN} == member.HALTS
+    assert {*conditions._FAULTS, conditions.OPERATION_FAILED, NODES_DOWN} - {
+        "DeletionBlocked"
+    } == member.HALTS
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -125,10 +127,69 @@ def test_a_mistake_in_the_spec_is_named(fleet, cause):
         waves.sort_into_waves(fleet, [profile("a", "x", **same), profile("b", "y", **same)])
 
 
+def stored(fleet, profiles, **states):
+    status, wanted = waves.advance(fleet, profiles, OperationStates(**states))
+    return fleet.model_copy(update={"status": status.model_copy(update={"observed_generation": 1})}), wanted
+
+
+def test_a_cluster_that_moves_to_a_later_wave_before_it_is_written_waits_for_that_wave():
+    fleet = fleet_of(wave("staging", maxConcurrent=2), wave("prod"))
+    fleet, wanted = stored(fleet, [profile("a", "staging"), profile("x", "staging")])
+    assert all(waves.is_its_turn(fleet, target) for target in wanted.values())
+    fleet, wanted = stored(fleet, [profile("a", "staging"), profile("x", "prod")], running=list(wanted))
+    assert {t.cluster: waves.is_its_turn(fleet, t) for t in wanted.values()} == {"a": True, "x": False}
+
+
+@pytest.mark.parametrize("state", ["running", "failed"])
+def test_a_cluster_that_has_begun_holds_the_run_without_its_profile_until_it_is_excluded(state):
+    fleet, others = (
+        fleet_of(wave("staging", maxConcurrent=2), wave("prod")),
+        [profile("a", "staging"), profile("p", "prod")],
+    )
+    fleet, wanted = stored(fleet, [*others, profile("x", "staging")])
+    a, x = wanted
+    states = {"running": {"running": [x]}, "failed": {"failed": {x: "it broke"}}}[state]
+    fleet, wanted = stored(fleet, others, results={a: wanted[a].receipt}, **states)
+    assert list(wanted) == [x]
+    fleet = fleet.model_copy(update={"spec": fleet.spec.model_copy(update={"exclude": ["x"]})})
+    fleet, wanted = stored(fleet, others, **states)
+    assert [target.cluster for target in wanted.values()] == ["p"]
+    assert "No profile has the excluded name x." in fleet.status.message
+
+
+def rollout(conditions=(), **status):
+    listed = [
+        {"type": type, "status": "True", "reason": "", "message": type, "observedGeneration": generation}
+        for type, generation in conditions
+    ]
+    return {
+        "kind": "Skyhook",
+        "metadata": {"name": "k", "generation": 2},
+        "status": status | {"conditions": listed},
+    }
+
+
+@pytest.mark.parametrize(
+    ("obj", "erroring", "state"),
+    [
+        (rollout(status="complete", observedGeneration=2), [], "complete"),
+        (rollout([("Ready", 1)], status="complete", observedGeneration=1), [], None),
+        (rollout([("Ready", 2)], status="complete", observedGeneration=1), [], "still complete"),
+        (rollout([("SoakFailed", 1)]), ["n"], None),
+        (rollout([("SoakFailed", 2)]), [], "halted"),
+        (rollout([("skyhook.nvidia.com/Transition", 2)]), ["n"], "halted"),
+    ],
+)
+def test_only_what_a_member_says_of_our_generation_counts(obj, erroring, state):
+    news = member.news_of(obj, [{"metadata": {"name": name}} for name in erroring])
+    assert (news and news.state) == state
+
+
 def test_a_rollout_of_no_nodes_proves_nothing():
-    status = {"status": "complete", "observedGeneration": 1, "completeNodes": "0/0"}
     with pytest.raises(ValueError, match="selects none"):
-        member.is_complete({"kind": "Skyhook", "metadata": {"name": "k", "generation": 1}, "status": status})
+        member.news_of(rollout(status="complete", observedGeneration=2, completeNodes="0/0"), [])
+    with pytest.raises(ValueError, match="are gone"):
+        member.check_healthy(member.begin_soak(60, [node()]), KIND, [])
 
 
 def node(ready="True", changed="01", created="00", taint=None, **metadata):

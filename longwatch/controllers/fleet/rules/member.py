@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from longwatch.kube import Json, Kind, Selector, find_condition, is_terminating, key_of, labels_of
 
@@ -13,15 +14,9 @@ _KINDS = {
 }
 # With one of these conditions, a rollout goes no further until a person acts.
 HALTS = {
-    *(
-        "SpecInvalid",
-        "DependencyGraphInvalid",
-        "OptionInvalid",
-        "DeploymentPolicyNotFound",
-        "DeletionBlocked",
-    ),
+    *("SpecInvalid", "DependencyGraphInvalid", "OptionInvalid", "DeploymentPolicyNotFound", "StageRefused"),
     *("NodeStateMalformed", "NodeStateNotMigrated", "RolloutStopped", "SoakFailed", "OperationFailed"),
-    *("NodeVanished", "StageRefused", "UpdatedNodesDown"),
+    *("NodeVanished", "UpdatedNodesDown"),
 }
 _SCALED_DOWN = {"ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"}
 
@@ -33,6 +28,14 @@ class Written:
     uid: str
     generation: int
     had_finalizer: bool
+
+
+@dataclass(frozen=True)
+class News:
+    """NVIDIA's operator stamps a generation only when it turns complete, and so not one that needs no work."""
+
+    state: Literal["complete", "still complete", "halted"]
+    cause: str = ""
 
 
 @dataclass(frozen=True)
@@ -95,39 +98,41 @@ def check_unchanged(obj: Json | None, written: Written) -> Json:
     return obj
 
 
-def is_complete(obj: Json) -> bool:
-    """Raises ValueError if there was nothing to do, since such a cluster says nothing about the update."""
-    status = obj.get("status") or {}
-    is_it = (status.get("status"), status.get("observedGeneration")) == (
-        "complete",
-        obj["metadata"]["generation"],
-    )
-    if is_it and status.get("completeNodes") == "0/0":
-        raise ValueError(f"{obj['kind']} {key_of(obj)} selects none of the cluster's nodes")
-    return is_it
+def selector_of(obj: Json) -> Selector:
+    return Selector.parse(obj["spec"].get("nodeSelectors") or {})
 
 
-def halt(obj: Json, erroring_nodes: Sequence[Json]) -> str:
-    """Why the rollout has stopped, if it has."""
-    conditions = _current_conditions(obj)
-    if halts := [
-        c["message"] for c in conditions if c["status"] == "True" and HALTS & {c["type"], c["reason"]}
-    ]:
-        return "; ".join(halts)
-    return f"node {key_of(erroring_nodes[0])} has failed" if conditions and erroring_nodes else ""
+def news_of(obj: Json, erroring_nodes: Sequence[Json]) -> News | None:
+    """None while it goes on. Raises ValueError if it has no node, and so says nothing about the update."""
+    status, conditions = obj.get("status") or {}, _current_conditions(obj)
+    is_stamped = status.get("observedGeneration") == obj["metadata"]["generation"]
+    is_ready = (find_condition(conditions, "Ready") or {}).get("status") == "True"
+    if status.get("status") == "complete" and (is_stamped or is_ready):
+        if status.get("completeNodes") == "0/0":
+            raise ValueError(f"{obj['kind']} {key_of(obj)} selects none of the cluster's nodes")
+        return News("complete" if is_stamped else "still complete")
+    halts = [c["message"] for c in conditions if c["status"] == "True" and HALTS & {c["type"], c["reason"]}]
+    halts += [f"node {key_of(node)} has failed" for node in erroring_nodes[:1] if conditions]
+    return News("halted", halts[0]) if halts else None
 
 
 def progress(obj: Json) -> str:
-    if not (ready := find_condition(conditions := _current_conditions(obj), "Ready")):
+    if not (conditions := _current_conditions(obj)):
         return "`rollout` or NVIDIA's operator to see it"
-    causes = (c["message"] for c in conditions if c["status"] == "True" and c["type"] != "ApplyPackage")
-    return " ".join(dict.fromkeys([f"its nodes: {ready['message']}.", *causes]))
+    told = (
+        c
+        for c in conditions
+        if c["type"] == "Ready" or (c["status"] == "True" and c["type"] != "ApplyPackage")
+    )
+    # Later lines can hold a package's output.
+    return "its rollout: " + "; ".join(dict.fromkeys(c["message"].partition("\n")[0] for c in told))
 
 
 def _current_conditions(obj: Json) -> list[Json]:
-    """Those with a prefix only repeat others."""
+    """Without the prefix that NVIDIA's operator gives to some types."""
     conditions, generation = (obj.get("status") or {}).get("conditions") or (), obj["metadata"]["generation"]
-    return [c for c in conditions if c.get("observedGeneration") == generation and "/" not in c["type"]]
+    current = (each for each in conditions if each.get("observedGeneration") == generation)
+    return [each | {"type": each["type"].rpartition("/")[2]} for each in current]
 
 
 def begin_soak(seconds: float, nodes: Sequence[Json]) -> Soak:
@@ -139,6 +144,8 @@ def begin_soak(seconds: float, nodes: Sequence[Json]) -> Soak:
 
 def check_healthy(soak: Soak, kind: Kind, nodes: Sequence[Json]) -> None:
     """Raises ValueError. Nodes that an autoscaler adds or removes meanwhile do not count."""
+    if not nodes:
+        raise ValueError("all of its selected nodes are gone")
     for node in nodes:
         taints = {taint["key"] for taint in node.get("spec", {}).get("taints", ())}
         is_passing = node["metadata"]["creationTimestamp"] > soak.created or taints & _SCALED_DOWN

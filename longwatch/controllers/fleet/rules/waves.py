@@ -1,7 +1,7 @@
 """Sorts the clusters into waves, and decides which may be under way."""
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -53,7 +53,17 @@ def wave_of(fleet: FleetRollout, target: Target) -> Wave | None:
     if not is_valid or metadata.deletion_timestamp or current_run(fleet) != target.run:
         return None
     waves = zip(fleet.spec.waves, status.waves, strict=True)
-    return next((wave for wave, found in waves if any(c.uid == target.uid for c in found.clusters)), None)
+    return next((wave for wave, found in waves if target.cluster in (c.name for c in found.clusters)), None)
+
+
+def is_its_turn(fleet: FleetRollout, target: Target) -> bool:
+    wave, listed = wave_of(fleet, target), fleet.status.waves
+    is_running = wave and any((each.name, each.state) == (wave.name, "running") for each in listed)
+    return bool(is_running) and not _may_halt(cluster for each in listed for cluster in each.clusters)
+
+
+def unknown_exclusions(fleet: FleetRollout, profiles: Sequence[Json]) -> list[str]:
+    return sorted(set(fleet.spec.exclude) - by_name(profiles).keys())
 
 
 def sort_into_waves(fleet: FleetRollout, profiles: Sequence[Json]) -> dict[str, list[str]]:
@@ -86,7 +96,7 @@ def sort_into_waves(fleet: FleetRollout, profiles: Sequence[Json]) -> dict[str, 
     return waves
 
 
-def begin_again(fleet: FleetRollout) -> Status:
+def _begin_again(fleet: FleetRollout) -> Status:
     """The status with which the run of an edited template begins."""
 
     def reset(cluster: ClusterStatus) -> ClusterStatus:
@@ -104,8 +114,20 @@ def advance(
     fleet: FleetRollout, profiles: Sequence[Json], states: OperationStates
 ) -> tuple[Status, dict[str, Target]]:
     """The new status, and the operations that are wanted. Raises ValueError for a mistake in the spec."""
-    run, members = current_run(fleet) or "", sort_into_waves(fleet, profiles)
+    profiles = [each for each in profiles if not is_terminating(each)]
+    members = sort_into_waves(fleet, profiles)
+    if not current_run(fleet) and not (states.running or states.failed or states.waiting):
+        fleet = fleet.model_copy(update={"status": _begin_again(fleet)})
+    if not (run := current_run(fleet)):
+        message = "The template has changed, so the earlier run is being cancelled."
+        return fleet.status.model_copy(update={"state": "running", "message": message}), {}
     targets = {name: Target(name, one["metadata"]["uid"], run) for name, one in by_name(profiles).items()}
+    # The update may be why a profile has gone, so only a person lets a cluster that has begun drop out.
+    for wave in (each for each in fleet.status.waves if each.name in members):
+        for begun in (each for each in wave.clusters if each.state not in ("pending", "done")):
+            if begun.name not in targets and begun.name not in fleet.spec.exclude:
+                members[wave.name].append(begun.name)
+                targets[begun.name] = Target(begun.name, begun.uid, run)
     stored = {(c.name, c.uid): c.state for wave in fleet.status.waves for c in wave.clusters}
     # Temporal has lost the waiting ones, which were under way.
     under_way = {*states.running, *states.waiting}
@@ -127,7 +149,10 @@ def advance(
     everyone = [cluster for each in clusters.values() for cluster in each]
     current = next((wave for wave in fleet.spec.waves if not _is_done(clusters[wave.name])), None)
     state, message = _state(fleet, current, clusters)
-    may_start = state == "running" and not any(each.message.startswith(WAITING_OUT) for each in everyone)
+    message += "".join(
+        f" No profile has the excluded name {each}." for each in unknown_exclusions(fleet, profiles)
+    )
+    may_start = state == "running" and not _may_halt(everyone)
     starting = _next_clusters(current, clusters[current.name]) if current and may_start else []
     wanted = [*(c.name for c in everyone if c.state in ("running", "failed")), *starting]
 
@@ -145,6 +170,10 @@ def advance(
         "left_alone": sorted(targets.keys() - {cluster.name for cluster in everyone}),
     }
     return fleet.status.model_copy(update=status), {item_of(fleet, name): targets[name] for name in wanted}
+
+
+def _may_halt(clusters: Iterable[ClusterStatus]) -> bool:
+    return any(cluster.state == "running" and WAITING_OUT in cluster.message for cluster in clusters)
 
 
 def _is_done(clusters: Collection[ClusterStatus]) -> bool:
