@@ -32,7 +32,7 @@ class Written:
 
 @dataclass(frozen=True)
 class News:
-    """NVIDIA's operator stamps a generation only when it turns complete, and so not one that needs no work."""
+    """NVIDIA's operator stamps a generation only as it turns complete, so never one that needs no work."""
 
     state: Literal["complete", "still complete", "halted"]
     cause: str = ""
