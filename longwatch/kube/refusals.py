@@ -26,6 +26,7 @@ _SAFE_ABOUT_SECRETS = re.compile(
     r"|is forbidden: (User .* cannot \w+ resource|exceeded quota|unable to create new content).*)"
     r"|Operation cannot be fulfilled on .*|Unauthorized"
 )
+_UNTYPED = re.compile(r"failed to create typed patch object \(.*?\): ")
 
 
 def refusal(target: Target, code: int, body: bytes) -> errors.ApiError:
@@ -52,9 +53,9 @@ def from_status(target: Target, code: int, status: Json) -> errors.ApiError:
     error = _BY_CODE.get(code, errors.ApiError)
     if code == 404:
         error = errors.NotFound if details.get("name") else errors.KindMissing
-    elif code == 500 and "failed to create typed patch object" in str(status.get("message")):
+    elif code == 500 and _UNTYPED.match(str(status.get("message"))):
         # This is how the server refuses an apply that has an unknown field, or a value of the wrong type.
-        error = errors.Invalid
+        error, message = errors.Invalid, _UNTYPED.sub("", message)
     elif code == 409 and reason == "AlreadyExists":
         error = errors.AlreadyExists
     elif code == 422 and target.verb != "create" and any(c.get("field") == "metadata.uid" for c in causes):

@@ -158,6 +158,8 @@ def _type(annotation):
         return f"[{', '.join(map(_type, annotation))}]"
     if isinstance(annotation, str | typing.ForwardRef):
         return getattr(annotation, "__forward_arg__", annotation)
+    if origin is typing.Annotated:
+        return _type(arguments[0])
     if origin is typing.Literal:
         # The formatter checks the page's code, and wants double quotes.
         return f"Literal[{', '.join(map(repr, arguments))}]".replace("'", '"')

@@ -15,6 +15,7 @@ from longwatch.kube import (
     CLUSTER_PROFILE,
     CLUSTER_PROFILE_V1ALPHA2,
     NODE,
+    Invalid,
     Json,
     KindMissing,
     Kube,
@@ -89,7 +90,7 @@ async def deliver(ctx: Context, target: Target) -> Written | None:
     with _final():
         kind, name = member.check_template(template), template["metadata"]["name"]
         body = member.manifest(template, owner, current := await cluster.get(kind, name, metadata_only=True))
-    metadata = (await cluster.apply(kind, body))["metadata"]
+        metadata = (await cluster.apply(kind, body))["metadata"]
     if current:
         # An apply keeps what others have added to the spec, such as a narrower selector.
         whole = [{"op": "replace", "path": "/spec", "value": template["spec"]}]
@@ -151,8 +152,10 @@ async def _nodes(ctx: Context, target: Target, written: Written) -> list[Json]:
 
 @contextmanager
 def _final() -> Iterator[None]:
-    """What the rules refuse fails the operation at once."""
+    """What the rules or the member refuse fails the operation, briefly, since a pass sees a short error."""
     try:
         yield
     except ValueError as error:
         raise StepFailed(str(error)) from None
+    except Invalid as error:
+        raise StepFailed(error.message) from None

@@ -122,7 +122,7 @@ async def test_anothers_object_is_left_as_it_is_and_its_cluster_can_be_left_out(
     theirs = await a.kube.create(hub.form.kind, hub.template("0.9.0"))
     await hub.start()
     await hub.create(wave("prod"))
-    await hub.reaches("halted", says="was made by someone else", a="failed", b="pending")
+    await hub.reaches("halted", says=f"/{hub.key} hands it over", a="failed", b="pending")
     await hub.edit(exclude=["a"])
     assert (await hub.reaches("complete", b="done"))["leftAlone"] == ["a"]
     assert await hub.object_on("a") == theirs

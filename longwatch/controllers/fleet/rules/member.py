@@ -69,15 +69,14 @@ def check_template(template: Json) -> Kind:
 
 def owner_of(hub_uid: str, key: str) -> str:
     """A FleetRollout that is made again takes its objects back. One of that name on another hub does not."""
-    return f"{hub_uid}/{key}"
+    return f"{hub_uid[:8]}/{key}"
 
 
 def manifest(template: Json, owner: str, current: Json | None) -> Json:
     """The object to apply. Raises ValueError if someone else has made the current one."""
     if current and (current["metadata"].get("annotations") or {}).get(OWNER) != owner:
         raise ValueError(
-            f"{current['kind']} {key_of(current)} was made by someone else; "
-            f"to hand it over, annotate it with {OWNER}={owner}"
+            f"its {current['kind']} was made by someone else; annotation {OWNER}={owner} hands it over"
         )
     metadata = template["metadata"]
     # No object has this version, so the server either creates one or answers with a conflict.
