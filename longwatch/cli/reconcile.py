@@ -71,7 +71,8 @@ async def _restart(session: Session, remote: RemoteKey, controller: Named, reaso
     session.note_on_failure = "nothing was changed"
     handover = await prepare_restart(remote, execution)
     # The declaration is the better source, since a renamed workflow type is one way to get stuck.
-    declared = controller.declaration and workflow_class(controller.declaration).run  # type: ignore[attr-defined]
+    own = None if controller.is_built_in else controller.declaration
+    declared = own and workflow_class(own).run  # type: ignore[attr-defined]
     session.note_on_failure = (
         "the key may have been restarted and left suspended; check with `longwatch describe`"
     )

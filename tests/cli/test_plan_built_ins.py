@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from longwatch.cli.common.controllers import built_ins
-from longwatch.kube import NODE
+from longwatch.kube import CLUSTER_PROFILE, NODE
 from tests.cli.obedient import NO_TEMPORAL, read_only
 from tests.controllers.cloudmap.objects import world  # noqa: F401
 from tests.controllers.cordon.objects import create_autoscaler, create_budget, create_pod, set_cordon
@@ -76,6 +76,17 @@ async def test_cordon_only_plans(plan, kube, namespace, node):
 async def test_surge_only_plans(plan, sample, namespace):
     await sample("surge")
     assert f"create EvictionAutoScaler {namespace}/web" in await plan("surge", f"{namespace}/web")
+
+
+async def test_fleet_only_plans(plan, sample, kube, namespace):
+    await sample("fleet")
+    profile = {"name": "east", "namespace": namespace, "labels": {"env": "staging"}}
+    await kube.create(CLUSTER_PROFILE, {"metadata": profile, "spec": {"clusterManager": {"name": "test"}}})
+    planned = await plan("fleet", f"{namespace}/kernel", "--cluster-namespaces", namespace)
+    assert planned[:2] == [
+        f"patch FleetRollout/status {namespace}/kernel",
+        f"UpdateCluster {namespace}.kernel/east",
+    ]
 
 
 async def test_skyhook_only_plans(plan, sample, node):

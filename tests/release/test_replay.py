@@ -96,7 +96,7 @@ async def replay(path, chosen):
 
 def test_this_version_has_recorded_histories():
     assert VERSION in VERSIONS, f"run `make histories`, and commit tests/release/histories/{VERSION}"
-    assert {each.name for each in controllers_of(VERSION)} >= set(controllers.__all__)
+    assert {each.name for each in CONTROLLERS} >= set(controllers.__all__)
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")

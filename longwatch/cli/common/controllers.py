@@ -29,6 +29,10 @@ def built_ins() -> dict[str, Controller]:
     return {point.name: _load(point) for point in sorted(ours, key=lambda point: point.name)}
 
 
+def is_built_in(name: str) -> bool:
+    return any(point.module.startswith("longwatch.") for point in _entry_points().select(name=name))
+
+
 def find_controller(name: str) -> Controller:
     """The installed controller with this name, or `module:name`. Raises ValueError if there is none."""
     if ":" in name:

@@ -107,13 +107,13 @@ async def why_nobody_works(kube: Kube, controller: str, key: str) -> str:
     return ""
 
 
+def summary(found: Found, news: Callable[[Found], str]) -> str:
+    return f"[{found.complete}/{found.selected}] {found.state}  {news(found)}"
+
+
 @contextmanager
 def _reporter(news: Callable[[Found], str], output: str) -> Iterator[Callable[[Found], None]]:
     """A live bar on a terminal. Elsewhere, a line for each change."""
-
-    def summary(found: Found) -> str:
-        return f"[{found.complete}/{found.selected}] {found.state}  {news(found)}"
-
     if output == "text" and sys.stdout.isatty():
         # The words get the room that is left, or a long line would push the bar off the screen.
         words = bars.TextColumn(
@@ -124,14 +124,17 @@ def _reporter(news: Callable[[Found], str], output: str) -> Iterator[Callable[[F
         ) as bar:
             task = bar.add_task("")
             yield lambda found: bar.update(
-                task, total=found.selected, completed=found.complete, description=one_line(summary(found))
+                task,
+                total=found.selected,
+                completed=found.complete,
+                description=one_line(summary(found, news)),
             )
         return
     last = ""
 
     def report(found: Found) -> None:
         nonlocal last
-        if (line := summary(found) if output == "text" else json.dumps(_plain(found))) != last:
+        if (line := summary(found, news) if output == "text" else json.dumps(_plain(found))) != last:
             say(last := line)
 
     yield report

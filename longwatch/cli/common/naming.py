@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import click
 from temporalio.client import Client
 
-from longwatch.cli.common.controllers import find_controller, installed
+from longwatch.cli.common.controllers import find_controller, installed, is_built_in
 from longwatch.cli.common.options import combined
 from longwatch.client.visibility import known_workflow_type
 from longwatch.core.declaration import Controller, check_served
@@ -21,6 +21,8 @@ class Named:
 
     name: str
     declaration: Controller | None = None
+    # The instance may have had a controller of its own under this name before the built-in came.
+    is_built_in: bool = False
 
     def check_key(self, key: str, namespaces: tuple[str, ...] = ()) -> None:
         try:
@@ -50,7 +52,7 @@ def named(text: str) -> Named:
     if ":" not in text and text not in installed() and _CONTROLLER_NAME.fullmatch(text):
         return Named(text)
     controller = find_controller(text)
-    return Named(controller.name, controller)
+    return Named(controller.name, controller, is_built_in(text))
 
 
 def controller_or_operation(text: str) -> Named | str:

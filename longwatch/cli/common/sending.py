@@ -7,6 +7,7 @@ from longwatch.client.keys import RemoteKey
 from longwatch.client.operations import RemoteOperation
 from longwatch.client.signals import signal_if_open, signal_with_start, start_and_signal
 from longwatch.client.steering import Refused
+from longwatch.client.visibility import known_workflow_type
 from longwatch.core.text import one_line
 from longwatch.core.wire.keys import Start
 
@@ -23,6 +24,14 @@ reason_option = option(
 async def send(session: Session, remote: RemoteKey, controller: Named, signal: str, reason: str) -> None:
     """Signal the key's workflow, and start it if it is not open."""
     client, instance = remote.client, remote.instance
+    if controller.is_built_in:
+        if await send_if_open(session, remote, signal, reason):
+            return
+        if await known_workflow_type(client, instance, controller.name) not in (
+            None,
+            f"longwatch.{controller.name}",
+        ):
+            controller = Named(controller.name)
     if controller.declaration:
         session.note_on_failure = in_doubt(signal)
         await signal_with_start(client, instance, controller.declaration, remote.key, signal, reason)

@@ -63,7 +63,7 @@ def status(
             found = await _read(kube, settings, name)
             return replace(found, nodes=[replace(node, url=link(found.name, node)) for node in found.nodes])
 
-        return await follow(look, _news, output) if watch else await look()
+        return await follow(look, news, output) if watch else await look()
 
     finish(run(ClusterChoice(kubeconfig, context), timeout, converse), show, watch, output)
 
@@ -97,7 +97,7 @@ async def _with_log(kube: Kube, node: NodeProgress) -> NodeProgress:
     return replace(node, log=text.splitlines()[-_LOG_LINES:])
 
 
-def _news(found: Progress) -> str:
+def news(found: Progress) -> str:
     busy = [
         f"{node.name}: {node.stage}" + (f" ({node.waiting_for})" if node.waiting_for else "")
         for node in found.nodes

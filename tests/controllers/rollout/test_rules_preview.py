@@ -7,6 +7,7 @@ import random
 
 import pytest
 
+from longwatch.cli.common import following
 from longwatch.cli.rollout import preview as previewing
 from longwatch.cli.rollout import status as watching
 from longwatch.cli.rollout.manifests import read_manifests
@@ -118,7 +119,7 @@ def test_the_state_tells_a_wait_from_a_halt():
     model = Model(NODEWRIGHT, 2, interruptionBudget={"count": 1})
     assert "has not seen this generation" in progress_of(model).message
     model.settle()
-    assert watching.summary(progress_of(model)) == "[0/2] running  n00: apply of tuning"
+    assert following.summary(progress_of(model), watching.news) == "[0/2] running  n00: apply of tuning"
     halted = progress_of(model.run(failing=["n01"]))
     assert (halted.state, halted.message, halted.complete) == ("halted", "n01 has failed.", 1)
     model.edit(packages={"tuning": package(env=[{"name": "FIXED", "value": "1"}])})

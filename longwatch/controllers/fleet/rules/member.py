@@ -75,9 +75,7 @@ def owner_of(hub_uid: str, key: str) -> str:
 def manifest(template: Json, owner: str, current: Json | None) -> Json:
     """The object to apply. Raises ValueError if someone else has made the current one."""
     if current and (current["metadata"].get("annotations") or {}).get(OWNER) != owner:
-        raise ValueError(
-            f"its {current['kind']} was made by someone else; annotation {OWNER}={owner} hands it over"
-        )
+        raise ValueError(f"its object was made by someone else; annotation {OWNER}={owner} hands it over")
     metadata = template["metadata"]
     # No object has this version, so the server either creates one or answers with a conflict.
     version = current["metadata"]["resourceVersion"] if current else "1"
