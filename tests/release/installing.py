@@ -28,8 +28,7 @@ class Release:
     source: Path
 
 
-def install_release(version, commit, folder):
-    """Install what a commit of this repository holds, with the dependencies that it pinned."""
+def unpack_release(version, commit, folder):
     code, output = run("git", "archive", "--prefix=source/", "-o", folder / "source.tar", commit, cwd=ROOT)
     if code:
         pytest.fail(
@@ -37,9 +36,21 @@ def install_release(version, commit, folder):
             f"In a shallow clone, run `git fetch --unshallow`. git said: {output}",
             pytrace=False,
         )
-    for command in (["tar", "-xf", "source.tar"], [sys.executable, "-m", "venv", "venv"]):
-        code, output = run(*command, cwd=folder)
-        assert code == 0, output
+    code, output = run("tar", "-xf", "source.tar", cwd=folder)
+    assert code == 0, output
+    return folder / "source"
+
+
+def source_of_0_2_0(folder):
+    """A command that runs in the returned folder is 0.2.0's, with this version's dependencies."""
+    return unpack_release("0.2.0", "13b6c81", folder)
+
+
+def install_release(version, commit, folder):
+    """Install what a commit of this repository holds, with the dependencies that it pinned."""
+    source = unpack_release(version, commit, folder)
+    code, output = run(sys.executable, "-m", "venv", "venv", cwd=folder)
+    assert code == 0, output
     pip(folder, "install", "--no-compile", "--constraint", "source/requirements-dev.txt", "./source[aws]")
     assert run(folder / "venv/bin/longwatch", "--version", cwd=folder) == (0, f"{version}\n")
-    return Release(folder / "venv/bin/python", folder / "source")
+    return Release(folder / "venv/bin/python", source)

@@ -1,7 +1,6 @@
 """What a real 0.2.0 left open or failed gets its records at the upgrade, and so outlives Temporal's data."""
 
 import asyncio
-import subprocess
 
 import pytest
 
@@ -9,31 +8,22 @@ from longwatch.client import gate
 from longwatch.client.suspensions import record_change
 from longwatch.records.store import Store
 from longwatch.testing import eventually
+from tests.release.installing import source_of_0_2_0
 from tests.support import temporal_data
 from tests.support.procedures import CUT_SHORT, WHOLE
-from tests.support.processes import ROOT
 
 # It needs the git history.
 pytestmark = [pytest.mark.install, pytest.mark.timeout(400)]
-RELEASE = "13b6c81"
-
-
-@pytest.fixture
-def old_source(tmp_path):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
-    (folder := tmp_path / "0.2.0").mkdir()
-    subprocess.run(["tar", "-x"], cwd=folder, input=archive, check=True)
-    return folder
 
 
 @pytest.mark.parametrize("then", ["carries on", "is lost"])
 @pytest.mark.promise(name="upgrades")
 async def test_the_operations_of_0_2_0_get_their_records(
-    stack, fleet, harness, processes, old_source, monkeypatch, then
+    stack, fleet, harness, processes, tmp_path, monkeypatch, then
 ):
     monkeypatch.setattr(gate, "TAKEOVER_AFTER", 1)
     store = Store(fleet.kube, "default", harness.instance)
-    old = await processes.start("run", *fleet.flags, cwd=old_source)
+    old = await processes.start("run", *fleet.flags, cwd=source_of_0_2_0(tmp_path))
     # The items: waiting, aborted, failed after its once step, cleaning up after it, done, and suspended.
     await fleet.trouble("f", "finish", "fatal")
     await fleet.trouble("c", "finish", "error")
