@@ -8,14 +8,17 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from longwatch import Gone, Stalled
+from longwatch import Gone, Stalled, controllers
+from longwatch.controllers.fleet.workflow import UpdateCluster
 from longwatch.controllers.rollout.operation import UpdateNode
 from longwatch.core.keys import workflow_id
 from longwatch.core.wire.operations import operation_id
-from longwatch.kube import CONFIG_MAP, POD
+from longwatch.kube import CONFIG_MAP, POD, annotations_of
 from longwatch.testing import eventually
 from tests.controllers.cloudmap.objects import world  # noqa: F401
-from tests.controllers.rollout.fleet import REBOOT, Fleet, hold, package
+from tests.controllers.fleet.conftest import hub  # noqa: F401
+from tests.controllers.fleet.hub import PATIENCE, wave
+from tests.controllers.rollout.fleet import REBOOT, Fleet, fail, hold, package
 from tests.controllers.rollout.history import NODEWRIGHT, SKYHOOK
 from tests.faults.scenarios import ClusterProfileScenario, CordonScenario, SkyhookScenario, SurgeScenario
 from tests.faults.scenarios_outside import (
@@ -25,6 +28,7 @@ from tests.faults.scenarios_outside import (
     cloud_bench,  # noqa: F401
 )
 from tests.release.recorded import UsersWorkflow, act, read_data
+from tests.release.users_composition import CANCEL, DECLARATION, ComposedOperation
 from tests.release.users_operation import SLEEP, STEPS, WAIT, OperatingWorkflow, UsersOperation
 from tests.release.versions import HISTORIES, VERSION
 
@@ -141,6 +145,81 @@ async def test_record_operations_at_each_kind_of_step(api, kube, harness, script
     await save(harness, script.controller, script.key(), first_run)
 
 
+async def test_record_operations_that_compose(api, kube, harness, script):
+    """`waiter` waits for the hold of `cancelled`. The key's deletion ends `dismissed`."""
+    waiting = ("cancelled", "cut-off", "dismissed")
+    holds = {item: f"for-{item}" for item in ("done", "undone", *waiting)}
+    gate = {"done": "open", "waiter": "open", "undone": "broken"}
+
+    async def put(name, data):
+        await kube.apply(
+            CONFIG_MAP, {"metadata": {"name": name, "namespace": script.namespace}, "data": data}
+        )
+
+    async def reach(state, *items, step=None):
+        for item in items:
+            await harness.operation(ComposedOperation, item, state, step=step, timeout=90)
+
+    async def is_awaited():
+        held = await kube.get(CONFIG_MAP, holds["cancelled"], script.namespace)
+        return any(name.startswith("awaited-by.") for name in annotations_of(held))
+
+    script.declare("composing", window=WINDOW, **DECLARATION)
+    await asyncio.gather(put("gate", gate), *(put(name, {}) for name in holds.values()))
+    await script.start(kubeconfig=api.kubeconfig)
+    await script.put(**holds)
+    await reach("done", "done")
+    await reach("failed", "undone")
+    await reach("running", *waiting, step=WAIT)
+    first_run = (await script.handle().describe()).raw_info.first_run_id
+    await disturb(harness, script.controller, script.key(), api)
+    await reach("running", *waiting, step=WAIT)
+
+    await put("gate", gate | {"undone": "open"})
+    await harness.retry(ComposedOperation, "undone", once="repeat")
+    holds["waiter"] = holds["cancelled"]
+    await script.put(**holds)
+    await eventually(is_awaited)
+    await script.put(**holds, **{f"{CANCEL}cancelled": 600, f"{CANCEL}cut-off": 10})
+    await reach("cancelled", "cancelled")
+    await reach("failed", "cut-off")
+    await reach("done", "undone", "waiter")
+    await harness.reconcile(script.controller, script.key())
+    await script.remove()
+    await script.handle().result()
+    assert "a" not in await script.names()
+    await save(harness, script.controller, script.key(), first_run)
+
+
+@pytest.mark.timeout(600)
+async def test_record_a_fleet(api, harness, hub, processes):  # noqa: F811
+    """The first cluster halts, is retried and soaks. The second is approved, and left in its soak."""
+    controller, scope = replace(controllers.fleet, window=WINDOW), [hub.namespace]
+    await hub.add("staging", "staging", hold("apply"))
+    await hub.add("prod", "prod")
+    await harness.start(controller, namespaces=scope, cluster_namespaces=scope, kubeconfig=api.kubeconfig)
+    await hub.create(wave("staging", soak="2s"), wave("prod", soak="1h", approval=True))
+    await harness.operation(UpdateCluster, hub.item("staging"), "running", step="Roll out", timeout=PATIENCE)
+    key = harness.client.get_workflow_handle(workflow_id(harness.instance, "fleet", hub.key))
+    first_run = (await key.describe()).raw_info.first_run_id
+    await disturb(harness, controller, hub.key, api)
+
+    await hub.direct("staging", fail("apply"))
+    await hub.reaches("halted", staging="failed")
+    await hub.direct("staging")
+
+    async def has_recovered():
+        return (await hub.object_on("staging"))["status"]["status"] == "complete"
+
+    await eventually(has_recovered, PATIENCE)
+    await harness.retry(UpdateCluster, hub.item("staging"))
+    await hub.reaches("awaiting-approval", staging="done")
+    approval = await processes.run("fleet", "approve", hub.key)
+    assert approval.returncode == 0, approval.stderr
+    await harness.operation(UpdateCluster, hub.item("prod"), "running", step="Soak", timeout=PATIENCE)
+    await save(harness, controller, hub.key, first_run)
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("form", [SKYHOOK, NODEWRIGHT], ids=lambda form: form.name)
 async def test_record_a_rollout(stack, kube, nodes, harness, namespace, processes, form):
@@ -210,6 +289,22 @@ async def test_record_an_interrupt_that_follows_its_stage(stack, kube, nodes, ha
         await fleet.release()
         await harness.operation(UpdateNode, f"demo/{node}", "done")
         await save(harness, fleet.controller, "all", first_run, "rollout.awaited-stage")
+
+
+async def test_record_a_rollout_that_only_looks_for_edits(stack, kube, nodes, harness, namespace):
+    async with Fleet(stack, kube, nodes, harness, namespace, SKYHOOK) as fleet:
+        await harness.start(fleet.controller)
+        await harness.reconcile(fleet.controller, "all")
+        key = harness.client.get_workflow_handle(workflow_id(harness.instance, "rollout", "all"))
+        first_run = (await key.describe()).raw_info.first_run_id
+        passes = (await key.query("status"))["passes"]
+        await key.signal("reconcile", {"causes": [{"kind": "event"}]})
+
+        async def has_looked():
+            return (await key.query("status"))["passes"] > passes
+
+        await eventually(has_looked)
+        await save(harness, fleet.controller, "all", first_run, "rollout.no-object")
 
 
 async def disturb(harness, controller, key, api):

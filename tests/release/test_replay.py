@@ -16,11 +16,13 @@ from temporalio.worker import Replayer
 from longwatch import Again, Controller, Gone, KeyWorkflow, LongwatchPlugin, Watch, controllers
 from longwatch.activities.runner import step_names
 from longwatch.controllers.cordon.activities import mark_pods, match_pods, record_evictions
+from longwatch.controllers.rollout import old_runs
 from longwatch.core.wire import decode, encode
 from longwatch.core.wire.keys import Start
 from longwatch.core.wire.operations import OperationStart
 from longwatch.kube import CONFIG_MAP
 from tests.release.recorded import UsersWorkflow, act, read_data
+from tests.release.users_composition import DECLARATION
 from tests.release.users_operation import STEPS, OperatingWorkflow, UsersOperation
 from tests.release.versions import HISTORIES, VERSION
 
@@ -40,11 +42,13 @@ OPERATING = Controller(
     operations=[UsersOperation],
     steps=STEPS,
 )
+COMPOSING = Controller("composing", watches=[Watch(CONFIG_MAP)], **DECLARATION)
 _FIRST = ("cloudmap", "clusterprofile", "cordon", "intent", "skyhook", "surge")
 # The controllers whose histories are recorded, by the release that added them.
 ADDED_IN = {
     "0.1.0": [*(getattr(controllers, name) for name in _FIRST), FUNCTION_FORM, WORKFLOW_FORM],
     "0.2.0": [controllers.rollout, OPERATING],
+    "0.3.0": [controllers.fleet, COMPOSING],
 }
 CONTROLLERS = [controller for added in ADDED_IN.values() for controller in added]
 VERSIONS = sorted(folder.name for folder in HISTORIES.iterdir())
@@ -105,15 +109,20 @@ async def test_a_recorded_history_replays(path):
     await replay(path, controllers_of(path.parent.name))
 
 
-_LATER_STEPS = {("0.2.0", "rollout"): {"await_gates", "drain_node", "await_stages", "is_unchanged"}}
+def steps_run_by(version, controller):
+    steps = {*step_names(controller)}
+    if controller is not controllers.rollout:
+        return steps
+    if version == "0.2.0":
+        return steps - {"await_gates", "drain_node", "await_stages", "is_unchanged"}
+    return steps - {step.__name__ for step in old_runs.STEPS}
 
 
 @for_each_controller
 def test_the_histories_cover_every_step_debounce_failure_suspension_and_continue_as_new(version, controller):
     text = "".join(map(readable, files_of(version, controller.name)))
     wanted = ["debounce window", "retry backoff", "StepStopped", '"signalName":"suspend"', "CONTINUED_AS_NEW"]
-    steps = {*step_names(controller)} - _LATER_STEPS.get((version, controller.name), set())
-    wanted += [f"longwatch.{controller.name}.{step}" for step in sorted(steps)]
+    wanted += [f"longwatch.{controller.name}.{step}" for step in sorted(steps_run_by(version, controller))]
     assert [each for each in wanted if each not in text] == []
 
 
@@ -132,18 +141,15 @@ def test_state_carried_over_continue_as_new_opens_whole(version, controller):
         assert all(_holds(encode(decode(OperationStart, stored)), stored) for stored in operations)
 
 
+def _of_nodes(gates, reboot):
+    nodes = {
+        "node-00": [gates, "Wait for protected pods", "Drain", reboot, "Soak", '"state":"done"'],
+        "node-01": ['"state":"suspended"', '"signalName":"abort"', '"signalName":"retry"', "Soak"],
+    }
+    return {f"rollout.{form}.{node}": nodes[node] for form in ("Skyhook", "NodeWright") for node in nodes}
+
+
 # What the histories of each item show.
-_ROLLOUT = {
-    "node-00": [
-        "Wait for the window",
-        "Wait for protected pods",
-        "Drain",
-        "Interrupt",
-        "Soak",
-        '"state":"done"',
-    ],
-    "node-01": ['"state":"suspended"', '"signalName":"abort"', '"signalName":"retry"', "Soak"],
-}
 SHOWN = {
     "operating.done": [*(f'"mode":"{mode}"' for mode in ("read", "write", "until", "once")), "TIMER_FIRED"],
     "operating.waiting": ['"mode":"until"', "longwatch.hold"],
@@ -155,20 +161,29 @@ SHOWN = {
     "operating.failed": ["it is broken", '"state":"failed"'],
     "operating.retried": ['"state":"retrying"', "longwatch.restart", '"state":"done"'],
     "operating.unwanted": ["longwatch.dismiss", "operating.tidy", '"state":"cancelled"'],
+    "composing.done": ["composing.give-way", "the result of done", '"state":"done"'],
+    "composing.undone": ["it is broken", "composing.undo", '"state":"failed"', '"state":"done"'],
+    "composing.waiter": ["for-cancelled", '"state":"done"'],
+    "composing.cancelled": ["a test", "composing.undo", '"state":"cancelled"'],
+    "composing.cut-off": ["a test", "composing.undo", "TIMER_FIRED", '"state":"failed"'],
+    "composing.dismissed": ["longwatch.dismiss", "composing.undo", '"state":"cancelled"'],
+    "fleet.staging": ["its rollout has halted", '"signalName":"retry"', "End the soak", '"state":"done"'],
+    "fleet.prod": ["Write the template", "Roll out", "Soak"],
+}
+ROLLOUT_SHOWN_BY_0_2_0 = _of_nodes("Wait for the window", "Interrupt") | {
     "rollout.gave-way.node-00": ["longwatch.rollout.give-way", "TASK_CANCEL_REQUESTED", '"state":"done"'],
     "rollout.awaited-stage.node-00": ["Interrupt if the stage succeeded", '"state":"done"'],
-    **{
-        f"rollout.{form}.{node}": shown
-        for form in ("Skyhook", "NodeWright")
-        for node, shown in _ROLLOUT.items()
-    },
+}
+ROLLOUT_SHOWN = _of_nodes("Wait for the gates", "Reboot") | {
+    "rollout.awaited-stage.node-00": ["Config kernel", "Reboot", '"state":"done"'],
 }
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_the_histories_cover_each_kind_of_step_of_an_operation(version):
     names = {controller.name for controller in controllers_of(version)}
-    expected = {name: shown for name, shown in SHOWN.items() if name.partition(".")[0] in names}
+    known = SHOWN | (ROLLOUT_SHOWN_BY_0_2_0 if version == "0.2.0" else ROLLOUT_SHOWN)
+    expected = {name: shown for name, shown in known.items() if name.partition(".")[0] in names}
     operations = [path for path in FILES if path.parent.name == version and "operation" in input_of(path)]
     assert {path.stem.rpartition(".")[0] for path in operations} == expected.keys()
     for name, shown in expected.items():
