@@ -12,7 +12,7 @@ import structlog
 from temporalio.api.enums.v1 import EventType
 from temporalio.client import Client
 
-from longwatch.client.old_operations import with_record
+from longwatch.client.old_operations import unrecorded_once_steps, with_record
 from longwatch.client.operations import RESTORED, STUCK_ABORTED, Seen, look_at, stops_in
 from longwatch.client.signals import RPC_TIMEOUT, at_once
 from longwatch.core.wire.operations import (
@@ -148,8 +148,10 @@ class Surveyor:
             # Whoever terminated it wanted it stopped.
             news, record = "terminated", await self._end(attempt, "failed", listing.error, ABORT)
         elif record and record.is_open and not seen.is_open:
-            # A worker of 0.2.0 ended it.
-            record = await self._end(attempt, "done" if news == "done" else "cancelled", listing.error)
+            # A worker of 0.2.0 ended it, and may have run a `once` step since the record was made.
+            state: rules.End = "done" if news == "done" else "cancelled"
+            once = await unrecorded_once_steps(self.client, seen)
+            record = await self._end(attempt, state, listing.error, once=once)
         if known and known.news == news:
             return []
         needs_retry = bool(record and record.state == "failed" and record.needs_retry)
@@ -171,10 +173,16 @@ class Surveyor:
             )
         return [await report_of(self.client, record)] if record else []
 
-    async def _end(self, attempt: Attempt, state: rules.End, error: str, *milestones: str) -> Record | None:
-        rule = partial(
-            rules.ended, attempt=attempt, reached=Milestones(list(milestones)), state=state, error=error
-        )
+    async def _end(
+        self,
+        attempt: Attempt,
+        state: rules.End,
+        error: str,
+        *milestones: str,
+        once: dict[str, str] | None = None,
+    ) -> Record | None:
+        reached = Milestones(list(milestones), once or {})
+        rule = partial(rules.ended, attempt=attempt, reached=reached, state=state, error=error)
         return await self.store.change(attempt, rule)
 
     def _attempt(self, known: Report) -> Attempt:

@@ -52,6 +52,12 @@ async def with_record(client: Client, store: Store, seen: Seen, known: Record | 
     return await store.change(listing.attempt, complete)
 
 
+async def unrecorded_once_steps(client: Client, seen: Seen) -> dict[str, str]:
+    """The summary of each `once` step that a worker of 0.2.0 scheduled in the item's last run."""
+    found = await _once_steps(client, seen, await _events(client, seen.workflow_id, None))
+    return {name: once.summary for name, once in found.items()}
+
+
 async def _from_history(client: Client, seen: Seen) -> Record:
     listing = seen.listing
     has_failed = listing.state in ("failed", "retrying")

@@ -76,3 +76,28 @@ async def test_the_operations_of_0_2_0_get_their_records(
     await fleet.ran("a", CUT_SHORT + WHOLE)
     await fleet.key_handle("suspended").signal("resume")
     await fleet.key_sees("suspended", done="s")
+
+
+@pytest.mark.promise(name="upgrades")
+async def test_a_once_step_that_a_last_worker_of_0_2_0_runs_gets_into_the_record(
+    fleet, harness, processes, tmp_path
+):
+    """In a rolling update, an old worker can finish an operation that a new one has given its record."""
+    old_source = source_of_0_2_0(tmp_path)
+    old = await processes.start("run", *fleet.flags, cwd=old_source)
+    await fleet.want("v")
+    await fleet.waits("v")
+    await old.terminate()
+    await fleet.start()
+    await fleet.reconcile()
+    assert await fleet.leases() == {"v": "running"}
+    await harness.stop()
+
+    await fleet.open("v")
+    old = await processes.start("worker", *fleet.flags, cwd=old_source)
+    await fleet.state("v", timeout=90)
+    await fleet.handle("v").result()
+    await old.terminate()
+    await fleet.start()
+    await fleet.stays_quiet()
+    assert (await fleet.leases(), await fleet.steps("v")) == ({"v": "done"}, WHOLE)
