@@ -179,6 +179,10 @@ async def test_all_work_carries_on_and_nothing_that_was_stopped_starts(
             if not is_rolling:
                 assert await old.terminate() == 0
             new = await processes.start(*command)
+            if is_rolling:
+                # A workflow stays with the worker that has it in memory. Now each goes to either release.
+                first, old = old, await processes.start(*command, cwd=old_source)
+                assert await first.terminate() == 0
             await asyncio.gather(*(each.move_on() for each in work))
             if is_rolling:
                 assert await old.terminate() == 0
