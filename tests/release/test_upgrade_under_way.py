@@ -18,6 +18,8 @@ from tests.release.installing import source_of_0_2_0
 from tests.support.procedures import CUT_SHORT, WANTS, WHOLE
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(900), pytest.mark.promise(name="upgrades")]
+# What an old worker cannot run is retried, with backoff, until the new one happens to take it.
+OVERLAP_PATIENCE = 400
 
 
 class Operations:
@@ -53,7 +55,7 @@ class Operations:
         for item in "fc":
             await self.fleet.trouble(item, "finish", "")
         await self.fleet.open("vpaes")
-        await self.fleet.ran("v", WHOLE, PATIENCE)
+        await self.fleet.ran("v", WHOLE, OVERLAP_PATIENCE)
 
     async def end(self, processes):
         fleet = self.fleet
@@ -140,7 +142,7 @@ class Rollouts:
         def is_down():
             return annotations_of(self.fleet.node(node)).get(REBOOTING, "").startswith("down")
 
-        await self.fleet.until(is_down, 180)
+        await self.fleet.until(is_down, OVERLAP_PATIENCE)
 
 
 async def succeed(processes, *commands):
