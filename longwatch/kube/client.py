@@ -3,7 +3,6 @@
 import builtins
 import copy
 import os
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -20,7 +19,6 @@ from longwatch.kube.errors import (
     AlreadyExists,
     ApiError,
     Conflict,
-    Expired,
     Forbidden,
     Invalid,
     InvalidName,
@@ -30,7 +28,6 @@ from longwatch.kube.errors import (
     OutOfScope,
 )
 from longwatch.kube.kinds import EVENT, NAMESPACE, POD, Json, Kind
-from longwatch.kube.metadata import key_of
 from longwatch.kube.reading import ListMemory, Read
 from longwatch.kube.refusals import REPLACED, from_status
 from longwatch.kube.resources import M, Resource, as_json, parse
@@ -42,7 +39,6 @@ from longwatch.kube.writes import Interceptor, Write, delete_options, guarded, p
 if TYPE_CHECKING:
     from longwatch.kube.transport import Transport
 
-_LIST_ATTEMPTS = 3
 _PIN_ATTEMPTS = 8
 _LONGEST_LOG = 256 * 1024
 
@@ -190,9 +186,7 @@ class Kube:
         everywhere = kind.namespaced and namespace is None and self.namespaces
         found = []
         for each in everywhere or (namespace,):
-            found += await self._snapshot(
-                self._target("list", kind, each), query, model, metadata_only, cached
-            )
+            found += await self._list(self._target("list", kind, each), query, model, metadata_only, cached)
         return found
 
     async def logs(
@@ -465,41 +459,14 @@ class Kube:
         target = VersionTarget()
         return str(reading.decode(target, await self._transport.request(target)).get("gitVersion", ""))
 
-    async def _snapshot(
+    async def _list(
         self, target: Target, query: dict[str, str], model: type[M] | None, metadata_only: bool, cached: bool
     ) -> builtins.list[Any]:
-        selectors = query.get("labelSelector"), query.get("fieldSelector")
-        read = Read(target.kind, target.namespace, *selectors, cached=cached, asked_at=time.monotonic())
-        memory = self._memory if cached and not metadata_only else None
-        found: builtins.list[Any] = []
-        keys: builtins.list[str] = []
-
-        def take(page: reading.Page) -> Read:
-            found.extend(page.objects if model is None else [parse(model, obj) for obj in page.objects])
-            keys.extend(map(key_of, page.objects if read.labels else ()))
-            return replace(read, version=page.resource_version or None, keys=keys)
-
-        if memory and (kept := memory.recall(read)):
-            self._on_read(take(kept))
-            return found
-        attempt = 1
-        while True:
-            del found[:], keys[:]
-            listing = reading.pages(
-                self._transport, target, query, metadata_only=metadata_only, cached=cached
-            )
-            try:
-                async with aclosing(listing):
-                    async for page in listing:
-                        answered = take(page)
-                if memory and len(page.objects) == len(found):
-                    memory.keep(answered, page.objects)
-                self._on_read(answered)
-                return found
-            except Expired:
-                if attempt == _LIST_ATTEMPTS:
-                    raise
-                attempt += 1
+        found, read = await reading.snapshot(
+            self._transport, target, query, model, metadata_only, cached, self._memory
+        )
+        self._on_read(read)
+        return found
 
     async def _own_namespaces(
         self, query: dict[str, str], model: type[M] | None, metadata_only: bool
@@ -510,9 +477,7 @@ class Kube:
                 # The server must evaluate the selectors. RBAC allows a list that is limited to one name.
                 fields = ",".join(filter(None, (f"metadata.name={name}", query.get("fieldSelector"))))
                 narrowed = query | {"fieldSelector": fields}
-                found += await self._snapshot(
-                    Target("list", NAMESPACE), narrowed, model, metadata_only, False
-                )
+                found += await self._list(Target("list", NAMESPACE), narrowed, model, metadata_only, False)
             elif obj := await self.get(NAMESPACE, name, metadata_only=metadata_only):
                 found.append(obj if model is None else parse(model, obj))
         return found

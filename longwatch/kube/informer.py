@@ -240,10 +240,9 @@ class _Informer:
             )
 
     async def _current_version(self) -> str:
-        target, accept = self._target("list"), reading.accept(True, "PartialObjectMetadataList")
-        content = await self.kube._transport.request(target, self.query | {"limit": "1"}, accept=accept)
-        metadata = reading.decode(target, content).get("metadata")
-        if not isinstance(metadata, dict) or not metadata.get("resourceVersion"):
+        target = self._target("list")
+        metadata = await reading.list_metadata(self.kube._transport, target, self.query)
+        if not metadata.get("resourceVersion"):
             raise _unwatchable(target)
         return str(metadata["resourceVersion"])
 

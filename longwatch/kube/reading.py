@@ -5,19 +5,23 @@ import math
 import re
 import time
 from collections.abc import AsyncGenerator, Collection, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Protocol
 
 import orjson
 
-from longwatch.kube.errors import KubeError, Unreadable
+from longwatch.kube.errors import Expired, KubeError, Unreadable
 from longwatch.kube.kinds import Json, Kind
+from longwatch.kube.metadata import key_of
+from longwatch.kube.resources import M, parse
 from longwatch.kube.selectors import Selector, field_query
 from longwatch.kube.targets import Target
 
 if TYPE_CHECKING:
     from longwatch.kube.transport import Transport
 
+_LIST_ATTEMPTS = 3
 FIRST_PAGE = 200
 # Every page costs the server a scan of what remains, and costs us about 15 times its size in memory.
 # So pages grow only for a list that would otherwise take more than _PAGES of them.
@@ -93,6 +97,46 @@ def typed(kind: Kind, obj: Json) -> Json:
     return obj
 
 
+async def snapshot(
+    transport: "Transport",
+    target: Target,
+    query: dict[str, str],
+    model: type[M] | None,
+    metadata_only: bool,
+    cached: bool,
+    memory: "ListMemory | None",
+) -> "tuple[list[Any], Read]":
+    """All selected objects as of one moment, and that read. A list that expires halfway begins again."""
+    selectors = query.get("labelSelector"), query.get("fieldSelector")
+    read = Read(target.kind, target.namespace, *selectors, cached=cached, asked_at=time.monotonic())
+    memory = memory if cached and not metadata_only else None
+    found: list[Any] = []
+    keys: list[str] = []
+
+    def take(page: Page) -> Read:
+        found.extend(page.objects if model is None else [parse(model, obj) for obj in page.objects])
+        keys.extend(map(key_of, page.objects if read.labels else ()))
+        return replace(read, version=page.resource_version or None, keys=keys)
+
+    if memory and (kept := memory.recall(read)):
+        return found, take(kept)
+    attempt = 1
+    while True:
+        del found[:], keys[:]
+        listing = pages(transport, target, query, metadata_only=metadata_only, cached=cached)
+        try:
+            async with aclosing(listing):
+                async for page in listing:
+                    answered = take(page)
+            if memory and len(page.objects) == len(found):
+                memory.keep(answered, page.objects)
+            return found, answered
+        except Expired:
+            if attempt == _LIST_ATTEMPTS:
+                raise
+            attempt += 1
+
+
 async def pages(
     transport: "Transport",
     target: Target,
@@ -137,12 +181,20 @@ def _page_limit(objects_per_byte: float, objects: int) -> int:
     return min(max(int(limit), 50), _LARGEST_PAGE)
 
 
+async def list_metadata(
+    transport: "Transport", target: Target, query: dict[str, str], timeout: float | None = None
+) -> Json:
+    """The `metadata` of a list, for the price of one object. It is empty if the answer has none."""
+    media = accept(True, "PartialObjectMetadataList")
+    content = await transport.request(target, query | {"limit": "1"}, accept=media, timeout=timeout)
+    metadata = decode(target, content).get("metadata")
+    return metadata if isinstance(metadata, dict) else {}
+
+
 async def _count_stored(transport: "Transport", target: Target, timeout: float) -> int:
     """About how many objects the list scans, or 0. The server counts only for a request with no selector."""
-    media = accept(True, "PartialObjectMetadataList")
     try:
-        content = await transport.request(target, {"limit": "1"}, accept=media, timeout=timeout)
-        return int(decode(target, content).get("metadata", {}).get("remainingItemCount") or 0)
+        return int((await list_metadata(transport, target, {}, timeout)).get("remainingItemCount") or 0)
     except KubeError:
         return 0
 
