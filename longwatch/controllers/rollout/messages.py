@@ -1,16 +1,20 @@
 """What the workflow, the operation and their steps tell each other. All of it ends up in histories."""
 
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
+from longwatch import Failed, Outcome, Stalled
 from longwatch.controllers.rollout.rules.fleet.lulls import Lull
 from longwatch.controllers.rollout.rules.node.decision import Action
 from longwatch.controllers.rollout.rules.node.soak import Phase
-from longwatch.controllers.rollout.rules.spec.kinds import FORMS, NodeKeys
+from longwatch.controllers.rollout.rules.spec.kinds import FORMS, NodeKeys, revision_of
 from longwatch.controllers.rollout.rules.spec.packages import DrainConfig
 
 # A stage that keeps failing would fill the history. After this many rounds the pass starts a new operation.
 MOST_ROUNDS = 200
+# A Lease expires without an event.
+_RIVAL_RECHECK = timedelta(seconds=10)
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Visit:
 
     @property
     def revision(self) -> str:
-        return f"{self.uid}/{self.generation}"
+        return revision_of(self.uid, self.generation)
 
     @property
     def keys(self) -> NodeKeys:
@@ -75,7 +79,7 @@ class Due:
 
     @property
     def revision(self) -> str:
-        return f"{self.uid}/{self.generation}"
+        return revision_of(self.uid, self.generation)
 
     def visits(self) -> list[Visit]:
         return [Visit(self.form, self.rollout, self.uid, self.generation, node) for node in self.nodes]
@@ -102,6 +106,15 @@ class Picked:
     has_deferred: bool = False
     must_look_again: bool = False
     lull: Lull | None = None
+
+    def obstacle(self) -> Outcome | None:
+        """The outcome of a pass that was not allowed to look."""
+        if self.refusal:
+            return Stalled(self.refusal)
+        if self.rival:
+            message = f"writing nothing while NVIDIA's operator runs: {self.rival}"
+            return Failed(message, retry_within=_RIVAL_RECHECK)
+        return None
 
 
 @dataclass(frozen=True)

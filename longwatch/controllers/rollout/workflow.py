@@ -1,12 +1,12 @@
 """The rollout controller's one key: it picks nodes, and keeps an operation running on each."""
 
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 from temporalio import workflow
 
-from longwatch import Again, Done, Failed, KeyWorkflow, OperationStates, Outcome, Stalled
+from longwatch import Again, Done, KeyWorkflow, OperationStates, Outcome
+from longwatch.controllers.rollout import old_runs
 from longwatch.controllers.rollout.activities.glance import is_unchanged
 from longwatch.controllers.rollout.activities.picking import pick_nodes
 from longwatch.controllers.rollout.messages import KnownOperations, Look, Picked
@@ -16,43 +16,31 @@ from longwatch.controllers.rollout.rules.fleet.lulls import Lull
 
 _SOON = timedelta(milliseconds=200)
 _RESTART_DELAY = timedelta(seconds=1)
-# A Lease expires without an event.
-_RIVAL_RECHECK = timedelta(seconds=10)
 _GATE_RECHECK = timedelta(seconds=15)
 # Outside a lull every pass lists the fleet, so passes are spaced out by a second for this many nodes.
 _NODES_PER_SECOND_OF_REST = 400
-# A run that 0.2.0 began remembers this many errors itself, and puts some status changes off for this long.
-_FAILURES_IN_0_2, _DELAY_IN_0_2 = 100, timedelta(seconds=5)
 
 
 @workflow.defn(name="longwatch.rollout", sandboxed=False)
 class RolloutWorkflow(KeyWorkflow):
     async def reconcile(self) -> Outcome:
-        before = self.recall(KnownOperations) or KnownOperations()
-        look = Look(before)
-        if asks_the_key := workflow.patched("states-from-the-key"):
-            states = await self.operation_states(UpdateNode, progress=False)
-            if before.lull and (outcome := await self._sit_out(before.lull, states)):
-                return outcome
-            busy = {item.partition("/")[0] for item in states.running}
-            revisions = {name: before.running.get(name, "") for name in sorted(busy | before.running.keys())}
-            self.remember(KnownOperations(revisions))
-            before = KnownOperations(revisions, states.failed)
-            look = Look(before, states.running)
-        survey = await self.write(
-            pick_nodes, look, rereads=True, slow=True, summary="Match, order and pick nodes"
-        )
+        known = self.recall(KnownOperations) or KnownOperations()
+        if not workflow.patched("states-from-the-key"):
+            return await old_runs.reconcile(self, known, self._operate)
+        states = await self.operation_states(UpdateNode, progress=False)
+        if known.lull and (outcome := await self._sit_out(known.lull, states)):
+            return outcome
+        busy = _objects_of(states.running)
+        revisions = {name: known.running.get(name, "") for name in sorted({*busy, *known.running})}
+        self.remember(KnownOperations(revisions))
+        before = KnownOperations(revisions, states.failed)
+        look, summary = Look(before, states.running), "Match, order and pick nodes"
+        survey = await self.write(pick_nodes, look, rereads=True, slow=True, summary=summary)
         # A pass that has not read the cluster does not know what is wanted.
-        if not (asks_the_key and (survey.refusal or survey.rival)):
-            after, must_restart, states = await self._operate(
-                survey, before, None if asks_the_key else _FAILURES_IN_0_2
-            )
-            self.remember(replace(after, failed={}) if asks_the_key else after)
-        if survey.refusal:
-            return Stalled(survey.refusal)
-        if survey.rival:
-            message = f"writing nothing while NVIDIA's operator runs: {survey.rival}"
-            return Failed(message, retry_within=_RIVAL_RECHECK)
+        if outcome := survey.obstacle():
+            return outcome
+        after, must_restart, states = await self._operate(survey, {n: r for n, r in revisions.items() if r})
+        self.remember(KnownOperations(after.running))
         has_news = after.failed != before.failed or before.running.keys() - after.running.keys()
         if survey.lull and not (has_news or must_restart):
             lull = survey.lull.begun(workflow.now(), survey.summary, len(states.running), len(states.failed))
@@ -62,8 +50,8 @@ class RolloutWorkflow(KeyWorkflow):
             await self.sleep(rest, summary="Let node changes gather")
         if survey.unfinished or has_news:
             return Again(_SOON, survey.summary)
-        if must_restart or survey.has_deferred:
-            return Again(_RESTART_DELAY if must_restart else _DELAY_IN_0_2, survey.summary)
+        if must_restart:
+            return Again(_RESTART_DELAY, survey.summary)
         return Again(_GATE_RECHECK, survey.summary) if survey.must_look_again else Done(survey.summary)
 
     async def _sit_out(self, lull: Lull, states: OperationStates) -> Outcome | None:
@@ -76,14 +64,13 @@ class RolloutWorkflow(KeyWorkflow):
         return Again(lull.until - now, lull.summary) if lull.until else Done(lull.summary)
 
     async def _operate(
-        self, survey: Picked, before: KnownOperations, most_failures: int | None
+        self, survey: Picked, running: dict[str, str]
     ) -> tuple[KnownOperations, bool, OperationStates]:
         """Returns what the next pass must know, whether an operation waits to start again, and the states.
 
         Cancelling an operation undoes nothing, and the next one goes on from what the cluster records. So an
         edit takes effect at once: the object's operations are cancelled, and start again when all have ended.
         """
-        running = {name: revision for name, revision in before.running.items() if revision or most_failures}
         current = [due for due in survey.due if running.get(due.rollout, due.revision) == due.revision]
         wanted = {visit.item: visit for due in current for visit in due.visits()}
         options: dict[str, Any] = {"cancel_unwanted": True, "count_failed": False}
@@ -93,9 +80,12 @@ class RolloutWorkflow(KeyWorkflow):
             others = {item: visit for item, visit in wanted.items() if item not in done}
             states = await self.operate(UpdateNode, others, limit=LARGEST_BATCH, progress=False, **options)
         revisions = {due.rollout: due.revision for due in current} | running
-        busy = sorted({item.partition("/")[0] for item in states.running})
-        failed = sorted(item for item in states.failed if item in wanted)[:most_failures]
         known = KnownOperations(
-            {name: revisions.get(name, "") for name in busy}, {i: states.failed[i] for i in failed}
+            {name: revisions.get(name, "") for name in _objects_of(states.running)},
+            {item: states.failed[item] for item in sorted(states.failed) if item in wanted},
         )
         return known, bool(done), states
+
+
+def _objects_of(items: list[str]) -> list[str]:
+    return sorted({item.partition("/")[0] for item in items})

@@ -95,6 +95,11 @@ def node_label(node: str) -> str:
     return node if len(node) <= 63 else safe_name(63, node)
 
 
+def revision_of(uid: str, generation: int) -> str:
+    """Names one spec of one object."""
+    return f"{uid}/{generation}"
+
+
 def name_of(obj: Json) -> str:
     return str(obj["metadata"]["name"])
 

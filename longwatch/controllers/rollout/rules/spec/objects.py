@@ -4,7 +4,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from longwatch.controllers.rollout.rules.spec.kinds import SKYHOOK, VANISHED, Form, NodeKeys, name_of
+from longwatch.controllers.rollout.rules.spec.kinds import (
+    SKYHOOK,
+    VANISHED,
+    Form,
+    NodeKeys,
+    name_of,
+    revision_of,
+)
 from longwatch.controllers.rollout.rules.spec.options import Options, read_options
 from longwatch.controllers.rollout.rules.spec.packages import (
     TAG_OR_DIGEST,
@@ -64,7 +71,7 @@ class Rollout:
 
     @property
     def revision(self) -> str:
-        return f"{self.uid}/{self.generation}"
+        return revision_of(self.uid, self.generation)
 
     @property
     def status(self) -> Json:
