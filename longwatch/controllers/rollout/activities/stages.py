@@ -58,7 +58,7 @@ async def complete(ctx: Context, visit: Visit) -> None:
     edit.set_conditions(rollout.keys, state, is_done=True)
     edit.summarize(rollout.form)
     # The node comes last, because the pass stops wanting this operation as soon as it sees that write.
-    await _write_node_files(ctx, rollout, edit)
+    await _write_node_files(ctx, rollout, edit.metadata)
     await write_node(ctx, edit)
 
 
@@ -80,6 +80,9 @@ async def run_stages(ctx: Context, work: Work) -> Next:
             # The end of this operation wakes the pass, which makes the ConfigMap again.
             return Next("stop")
         await _carry_out(ctx, rollout, turn, order or 0, [each or [] for each in files])
+        if turn.action == "uncordon":
+            # The steps that follow read the node for themselves.
+            return _next(rollout, view, turn, order)
         if turn.start and (due := await _wait_for_what_started(ctx, visit, rollout, order)):
             return due
         view = await read_node(ctx, visit)
@@ -133,7 +136,10 @@ async def _carry_out(ctx: Context, rollout: Rollout, turn: Turn, order: int, fil
         rollout.keys.reboot in turn.edit.annotations.keys() - annotations_of(turn.edit.node).keys()
     )
     if is_new_reboot or any(launch.is_reboot or not launch.interrupt for launch in turn.start):
-        await _write_node_files(ctx, rollout, turn.edit)
+        # From `apply` to `config`, the files need a write only if someone else has changed the node.
+        is_config = not is_new_reboot and {run.stage for run in turn.record} == {"apply"}
+        is_config &= {launch.stage for launch in turn.start} == {"config"}
+        await _write_node_files(ctx, rollout, turn.edit.node["metadata"] if is_config else turn.edit.metadata)
     for launch, names in zip(turn.start, files, strict=True):
         await _create_run(ctx, launch, manifests.run_manifest(launch, order, names))
     await _announce(ctx, rollout, turn, node)
@@ -187,8 +193,8 @@ async def _package_files(ctx: Context, launch: Launch) -> list[str] | None:
     return None if launch.package.config_map else []
 
 
-async def _write_node_files(ctx: Context, rollout: Rollout, edit: NodeEdit) -> None:
-    wanted = manifests.node_files(rollout, ctx.settings(RolloutSettings), edit.metadata)
+async def _write_node_files(ctx: Context, rollout: Rollout, metadata: Json) -> None:
+    wanted = manifests.node_files(rollout, ctx.settings(RolloutSettings), metadata)
     live = await ctx.kube.get(CONFIG_MAP, wanted["metadata"]["name"], namespace_of(ctx))
     await write_config_map(ctx, wanted, live)
 
