@@ -12,13 +12,11 @@ from longwatch.controllers.rollout.activities.picking import pick_nodes
 from longwatch.controllers.rollout.messages import KnownOperations, Look, Picked
 from longwatch.controllers.rollout.operation import UpdateNode
 from longwatch.controllers.rollout.rules.fleet.batches import LARGEST_BATCH
-from longwatch.controllers.rollout.rules.fleet.lulls import Lull
+from longwatch.controllers.rollout.rules.fleet.lulls import NODES_PER_SECOND_OF_REST, Lull
 
 _SOON = timedelta(milliseconds=200)
 _RESTART_DELAY = timedelta(seconds=1)
 _GATE_RECHECK = timedelta(seconds=15)
-# Outside a lull every pass lists the fleet, so passes are spaced out by a second for this many nodes.
-_NODES_PER_SECOND_OF_REST = 400
 
 
 @workflow.defn(name="longwatch.rollout", sandboxed=False)
@@ -45,8 +43,8 @@ class RolloutWorkflow(KeyWorkflow):
         if survey.lull and not (has_news or must_restart):
             lull = survey.lull.begun(workflow.now(), survey.summary, len(states.running), len(states.failed))
             self.remember(KnownOperations(after.running, lull=lull))
-        elif after.running and survey.nodes > _NODES_PER_SECOND_OF_REST:
-            rest = timedelta(seconds=survey.nodes / _NODES_PER_SECOND_OF_REST)
+        elif after.running and survey.nodes > NODES_PER_SECOND_OF_REST:
+            rest = timedelta(seconds=survey.nodes / NODES_PER_SECOND_OF_REST)
             await self.sleep(rest, summary="Let node changes gather")
         if survey.unfinished or has_news:
             return Again(_SOON, survey.summary)
@@ -61,7 +59,8 @@ class RolloutWorkflow(KeyWorkflow):
             return None
         if not await self.read(is_unchanged, lull.objects, summary="Look for edits"):
             return None
-        return Again(lull.until - now, lull.summary) if lull.until else Done(lull.summary)
+        end = lull.end(len(states.running))
+        return Again(end - now, lull.summary) if end else Done(lull.summary)
 
     async def _operate(
         self, survey: Picked, running: dict[str, str]

@@ -235,7 +235,10 @@ def test_a_lull_lasts_until_a_node_can_be_picked_or_its_time_is_up():
     assert not found.lasts(NOW, 3, 1)
     assert not found.lasts(NOW + timedelta(seconds=5), 4, 0)
     model.set_options(pace="rolling")
-    assert [lull_of(model).lasts(NOW, running, 0) for running in (4, 3)] == [True, False]
+    found, rested = lull_of(model), NOW + timedelta(seconds=100 / 400)
+    assert [found.lasts(NOW, running, 0) for running in (4, 3, 0)] == [True, True, False]
+    assert [found.lasts(rested, running, 0) for running in (4, 3)] == [True, False]
+    assert [found.end(running) for running in (4, 3)] == [NOW + timedelta(seconds=5), rested]
 
 
 @pytest.mark.parametrize(("nodes", "spec"), [(10, {}), (11, {"runtimeRequired": True})])

@@ -13,6 +13,8 @@ from longwatch.controllers.rollout.rules.fleet.plan import Cluster, Plan
 _SMALL_FLEET = 10
 # A lull grows with the fleet, so that listing takes the same share of the time in any.
 _NODES_PER_SECOND, _SHORTEST, _LONGEST = 20, 2, 60
+# While nodes are at work, passes that list the fleet are a second apart for this many nodes.
+NODES_PER_SECOND_OF_REST = 400
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Lull:
         objects: A digest of the objects as the last pass left them.
         seconds: How long it may last, or None for no limit.
         is_one_batch: No node can be picked until all operations have ended. Otherwise any one's end counts.
+        rest: How many seconds it lasts even if an operation ends, so that one list serves several ends.
         running: How many operations were under way when it began.
         failed: How many had failed.
     """
@@ -30,6 +33,7 @@ class Lull:
     objects: str
     seconds: float | None = None
     is_one_batch: bool = False
+    rest: float = 0
     until: datetime | None = None
     summary: str = ""
     running: int = 0
@@ -44,7 +48,13 @@ class Lull:
             return False
         if self.until is None:
             return not running
-        return now < self.until and running >= (1 if self.is_one_batch else max(self.running, 1))
+        return running > 0 and now < (self.end(running) or now)
+
+    def end(self, running: int) -> datetime | None:
+        """When it is over, with that many operations left."""
+        if self.until and self.seconds and running < self.running and not self.is_one_batch:
+            return self.until - timedelta(seconds=self.seconds - self.rest)
+        return self.until
 
 
 def lull(cluster: Cluster, plans: Sequence[Plan], objects: str) -> Lull | None:
@@ -56,4 +66,5 @@ def lull(cluster: Cluster, plans: Sequence[Plan], objects: str) -> Lull | None:
         return None
     unfinished = [plan for plan in plans if not plan.is_complete]
     is_one_batch = [(len(plan.batches), plan.rollout.options.pace) for plan in unfinished] == [(1, "batches")]
-    return Lull(objects, min(max(len(cluster.nodes) / _NODES_PER_SECOND, _SHORTEST), _LONGEST), is_one_batch)
+    seconds = min(max(len(cluster.nodes) / _NODES_PER_SECOND, _SHORTEST), _LONGEST)
+    return Lull(objects, seconds, is_one_batch, min(len(cluster.nodes) / NODES_PER_SECOND_OF_REST, seconds))
