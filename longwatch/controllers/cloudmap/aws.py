@@ -37,6 +37,8 @@ _HINTS = {
 
 _executor = ThreadPoolExecutor(_THREADS, thread_name_prefix="cloudmap")
 _connecting = threading.Lock()
+# Many VirtualNodes ask for the same pages of namespaces and services, which have the lowest rate limits.
+_unsent: dict[object, asyncio.Task[Json]] = {}
 
 
 class CloudMapError(Exception):
@@ -137,10 +139,30 @@ class CloudMap:
         return [page async for page in self._each_page(action, **parameters)]
 
     async def _each_page(self, action: str, **parameters: Any) -> AsyncIterator[Json]:
-        yield (page := await self._read(action, MaxResults=100, **parameters))
+        yield (page := await self._shared_read(action, self._deadline, MaxResults=100, **parameters))
         # Later pages wait as long as they must. Otherwise a long list would start again in every pass.
         while token := page.get("NextToken"):
-            yield (page := await self._read(action, math.inf, MaxResults=100, NextToken=token, **parameters))
+            page = await self._shared_read(action, math.inf, MaxResults=100, NextToken=token, **parameters)
+            yield page
+
+    async def _shared_read(self, action: str, send_by: float, **parameters: Any) -> Json:
+        """Join an equal call that still waits for its turn, and so will be as fresh as one's own."""
+        call = (asyncio.get_running_loop(), self._settings.aws_region, action, repr(parameters))
+
+        def close(task: asyncio.Task[Json]) -> None:
+            if _unsent.get(call) is task:
+                del _unsent[call]
+            if task.done() and not task.cancelled():
+                task.exception()  # All of its callers may have been cancelled.
+
+        async def attempt() -> Json:
+            close(task)
+            return await self._send(action, parameters)
+
+        if call not in _unsent:
+            _unsent[call] = task = asyncio.create_task(self._retried(action, attempt, send_by))
+            task.add_done_callback(close)
+        return await asyncio.shield(_unsent[call])
 
     async def _read(self, action: str, send_by: float | None = None, **parameters: Any) -> Json:
         attempt = partial(self._send, action, parameters)

@@ -222,17 +222,36 @@ async def test_no_credential_or_signed_request_reaches_a_log_an_error_or_the_his
     assert "canary" not in f"{caplog.text} {capfd.readouterr()} {await world.status()}"
 
 
+class Step:
+    def settings(self, _):
+        return CloudMapSettings()
+
+
+async def test_equal_lists_share_a_call_but_none_takes_an_answer_from_before_it_asked(world, monkeypatch):
+    monkeypatch.setattr(pacing, "_booked_until", {})
+    aws, name, late = cloudmap_aws.CloudMap(Step()), world.namespace, []
+    loop = asyncio.get_running_loop()
+
+    def ask_again(*_):
+        if not late:
+            late.append(asyncio.run_coroutine_threadsafe(aws.namespaces(name), loop))
+
+    world.aws.refuse["ListNamespaces"] = ask_again
+    first, *others = [asyncio.create_task(aws.namespaces(name)) for _ in range(100)]
+    await asyncio.sleep(0)
+    first.cancel()
+    answers = await asyncio.gather(*others)
+    assert answers == [await asyncio.wrap_future(late[0])] * 99
+    assert len(world.aws.sent("ListNamespaces")) == 2
+
+
 async def test_calls_beyond_the_rate_wait_their_turn_and_those_too_far_off_are_not_sent(world, monkeypatch):
     monkeypatch.setitem(pacing.LIMITS, "ListNamespaces", (4, 1))
     monkeypatch.setattr(cloudmap_aws, "_PATIENCE", 0.6)
     monkeypatch.setattr(pacing, "_booked_until", {})
 
-    class Step:
-        def settings(self, _):
-            return CloudMapSettings()
-
     aws, began = cloudmap_aws.CloudMap(Step()), time.monotonic()
-    results = await asyncio.gather(*(aws.namespaces("absent") for _ in range(10)), return_exceptions=True)
+    results = await asyncio.gather(*(aws.namespaces(f"n{n}") for n in range(10)), return_exceptions=True)
     assert time.monotonic() - began >= 0.5
     assert results[:3] == [[]] * 3
     assert isinstance(results[-1], cloudmap_aws.Deferred)
