@@ -50,6 +50,8 @@ from longwatch.controllers.rollout.settings import RolloutSettings
 from longwatch.kube import Json, annotations_of, find_condition, is_condition_true, labels_of
 
 _ZONE = "topology.kubernetes.io/zone"
+# A `Standing`'s state, stages and drains.
+_Work = tuple[package_state.State | None, dict[str, str], bool]
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Standing:
         state: Its entries, or None if they cannot be read.
         stages: The next stage of each unfinished package.
         obstacle: Why it is not eligible: ignored, malformed, unmigrated, order, taint or dependency.
+        drains: An unfinished package needs it out of service.
     """
 
     node: Json
@@ -96,6 +99,7 @@ class Standing:
     is_ignored: bool
     is_tainted: bool
     has_runs: bool
+    drains: bool
 
     @property
     def is_done(self) -> bool:
@@ -241,10 +245,12 @@ def _plan(
     busy = {
         run.node for run in cluster.runs.get(rollout.form, ()) if run.rollout == rollout.name and run.is_open
     }
+    work = _work_on(rollout, nodes)
     standings = {
         name_of(node): _standing(
             rollout,
             node,
+            work[name_of(node)],
             tolerations,
             # A node that is out of service may hold the place that the earlier object needs to finish.
             must_wait=(waits_for_all and not _is_held_by(rollout, node))
@@ -308,7 +314,7 @@ def _allowance(plan: Plan, room: Room, compartment: Compartment) -> Allowance:
     rollout = plan.rollout
 
     def drains(name: str) -> bool:
-        return package_state.will_drain(rollout, plan.nodes[name].state or {})
+        return plan.nodes[name].drains
 
     def evicts(name: str) -> bool:
         pods = drain.evictable_pods(room.pods.get(name, ()), rollout.spec.drain_config, None)
@@ -321,9 +327,21 @@ def _allowance(plan: Plan, room: Room, compartment: Compartment) -> Allowance:
     return Allowance(rollout.form, rollout.name, frozenset(compartment.nodes), budget, down, drains, evicts)
 
 
+def _work_on(rollout: Rollout, nodes: list[Json]) -> dict[str, _Work]:
+    """Most nodes have the same entries, so they share what is worked out from those."""
+    texts = {name_of(node): annotations_of(node).get(rollout.keys.state) for node in nodes}
+    work = {}
+    for text, node in {texts[name_of(node)]: node for node in nodes}.items():
+        state = package_state.read_state(node, rollout.keys)
+        stages = package_state.unfinished(rollout, state or {})
+        work[text] = state, stages, package_state.will_drain(rollout, state or {})
+    return {name: work[text] for name, text in texts.items()}
+
+
 def _standing(
     rollout: Rollout,
     node: Json,
+    work: _Work,
     tolerations: list[Json],
     *,
     must_wait: bool,
@@ -332,8 +350,7 @@ def _standing(
     has_failed: bool,
 ) -> Standing:
     keys, annotations = rollout.keys, annotations_of(node)
-    state = package_state.read_state(node, keys)
-    stages = package_state.unfinished(rollout, state or {})
+    state, stages, drains = work
     status, picked_at = annotations.get(keys.status, ""), rollout.members.get(name_of(node))
     is_done = state is not None and not stages
     # NVIDIA's operator may have finished the node, and knows nothing of the record that it is out of service.
@@ -372,7 +389,9 @@ def _standing(
         labels_of(node).get(_ZONE, ""),
         is_protected,
     )
-    return Standing(node, state, stages, candidate, obstacle, obstacles["ignored"], is_tainted, has_runs)
+    return Standing(
+        node, state, stages, candidate, obstacle, obstacles["ignored"], is_tainted, has_runs, drains
+    )
 
 
 def _is_held_by(rollout: Rollout, node: Json) -> bool:
