@@ -10,6 +10,7 @@ from longwatch.local.endpoint import Loopback, wait_until
 from longwatch.local.errors import StackError
 from longwatch.local.ports import HOST, Ports
 from longwatch.process.children import Child
+from longwatch.process.embedded import CACHE_SEARCH_ATTRIBUTES
 
 CONTROLLERS = "deployment,replicaset,job,ttl-after-finished,disruption,garbagecollector,namespace"
 KUBELET_READY = "watching nodes and pods"
@@ -159,6 +160,7 @@ def define_servers(
         # With these, committed data survives a killed server, though not a power cut.
         "--sqlite-pragma=journal_mode=WAL",
         "--sqlite-pragma=synchronous=OFF",
+        CACHE_SEARCH_ATTRIBUTES,
     )
 
     define(

@@ -27,6 +27,8 @@ UI_PORT_OFFSET = 1000
 DATABASE = "temporal.db"
 # This file exists from before the database is created until the server has first started on it.
 UNFINISHED = "unfinished"
+# Unlike a real service, the dev server would read their definitions again for each workflow that it lists.
+CACHE_SEARCH_ATTRIBUTES = "--dynamic-config-value=system.forceSearchAttributesCacheRefreshOnRead=false"
 
 # The server prints this once it listens. Probing the port instead could reach someone else's Temporal.
 _STARTED = re.compile(r"(Temporal )?UI: ")
@@ -214,6 +216,8 @@ class EmbeddedTemporal:
             # A step that must run only once relies on its start being on disk, even after a power cut.
             "--sqlite-pragma=synchronous=FULL",
             "--dynamic-config-value=frontend.enableServerVersionCheck=false",
+            # The worker checks new attributes at once, which a cache would hide for a few seconds.
+            *([] if self._search_attributes else [CACHE_SEARCH_ATTRIBUTES]),
             "--log-level=error",
         ]
         return Child(

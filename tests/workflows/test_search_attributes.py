@@ -20,6 +20,8 @@ from longwatch.core.keys import workflow_id
 from longwatch.core.wire import SUSPEND
 from longwatch.core.wire.keys import KeyState, Start
 from longwatch.core.wire.operations import ABORT, operation_id
+from longwatch.local import servers
+from longwatch.local.stack import Stack
 from longwatch.process import children as programs
 from longwatch.process.errors import Misconfigured
 from longwatch.testing import eventually
@@ -32,6 +34,18 @@ from tests.support.replaying import replay_errors
 
 PAGE = (ROOT / "docs" / "search-attributes.md").read_text()
 OPEN = "ExecutionStatus = 'Running'"
+
+
+@pytest.fixture(scope="module")
+def stack():
+    """With no cache, all parts of Temporal know of a new attribute at the same moment."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            servers, "CACHE_SEARCH_ATTRIBUTES", servers.CACHE_SEARCH_ATTRIBUTES.replace("=false", "=true")
+        )
+        with Stack() as started:
+            patch.undo()
+            yield started
 
 
 @pytest.fixture(autouse=True)
