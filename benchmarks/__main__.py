@@ -17,6 +17,7 @@ from temporalio.api.workflowservice.v1 import GetSystemInfoRequest
 
 from benchmarks import (
     budgets,
+    built_ins,
     cordon,
     costs,
     isolation,
@@ -39,6 +40,9 @@ GROUPS = [
     {"limit": pods.at_the_limit},
     {"skyhook": nodes.settled_pass, "heartbeats": nodes.heartbeats, "sentinel": nodes.update_storm},
     {"profiles": profiles.creation, "status": profiles.status_change},
+    {"surge": built_ins.surge},
+    {"intent": built_ins.intent},
+    {"cloudmap": built_ins.cloudmap},
     {"costs": costs.per_pass, "failover": keys.failover},
     {"sizing": keys.sizing, "commands": keys.commands, "restart": keys.restart, "sweep": keys.sweep},
     {"cpu": workers.cpu_per_pass},

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from benchmarks import machine
 from benchmarks.bare import each
 from benchmarks.bench import Bench
-from benchmarks.commands import timed
+from benchmarks.commands import timed, timed_in_turn
 from benchmarks.mirror import HANG, HANGS, SLOW
 from benchmarks.objects import SERIAL
 from benchmarks.observing import PATIENCE, Sightings, watching
@@ -64,12 +64,17 @@ async def commands(bench: Bench) -> list[Figure]:
     keys, env = (await bench.once(_settle_keys)).keys, bench.stack.env()
     await (await bench.longwatch("worker", MIRROR, _INSTANCE)).ready()
     beside, env = f"among {len(keys):,} keys", env | {"LONGWATCH_INSTANCE": _INSTANCE}
+    key = f"mirror {keys[0]}"
+    reading = "get", f"describe {key}", f"reconcile {key}", f"plan {MIRROR} {keys[0]}"
+    # `suspend --all` waits 5 s, until every worker knows.
+    steering = {f"suspend {key}": 3, f"resume {key}": 3, "suspend --all": None, "resume --all": 3}
     return [
         await timed("--help", "", env, 0.3),
-        *[
-            await timed(each, beside, env)
-            for each in ("get", f"describe mirror {keys[0]}", f"reconcile mirror {keys[0]}")
-        ],
+        await timed("rbac --controllers=all,rollout", "", env),
+        await timed("crd longwatch.controllers.intent.rules.records:Intent", "", env),
+        *[await timed(each, beside, env) for each in reading],
+        *await timed_in_turn(steering, beside, env),
+        await timed(f"replay --controllers={MIRROR}", beside, env, None, turns=1),
     ]
 
 

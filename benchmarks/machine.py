@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from longwatch.process.binaries import find_binary
@@ -19,6 +20,16 @@ def cpu_seconds(pid: int) -> float:
 def bytes_read(pid: int) -> int:
     """What the process has taken in through `read`, which uvloop calls and Temporal's client does not."""
     return _field(f"/proc/{pid}/io", "rchar")
+
+
+def connections(pid: int, port: int) -> int:
+    """How many IPv4 connections the process has open to that port."""
+    sockets = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            sockets.add(str(descriptor.readlink()))
+    rows = (line.split() for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:])
+    return sum(row[2].endswith(f":{port:04X}") and f"socket:[{row[9]}]" in sockets for row in rows)
 
 
 def busy_seconds() -> float:

@@ -74,7 +74,8 @@ async def _add_template_namespace(bench: Bench) -> None:
 
 def _pod() -> Json:
     app, image = f"app-{GROUP}", "example.com/shop/server:1.42.0"
-    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": app, "uid": app, "controller": True}
+    owner: Json = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": f"{app}-5d8f7c{GROUP}", "uid": app}
+    owner |= {"controller": True}
     container = {
         "name": "server",
         "image": image,

@@ -6,7 +6,7 @@ from statistics import median
 
 from benchmarks import machine
 from benchmarks.bench import Bench
-from benchmarks.commands import timed
+from benchmarks.commands import timed, timed_in_turn
 from benchmarks.cordon import add_teams, cordoning
 from benchmarks.histories import all_events, cost_of
 from benchmarks.observing import watching
@@ -49,7 +49,8 @@ async def long_wait(bench: Bench) -> list[Figure]:
 
 
 async def many_waits(bench: Bench) -> list[Figure]:
-    items, limit, instance = bench.scaled(5000), bench.scaled(500), bench.unique("wait")
+    items, limit = bench.scaled(5000, at_least=10), bench.scaled(500, at_least=5)
+    instance = bench.unique("wait")
     cordons = bench.scaled(20, at_least=3)
     await bench.once(add_teams)
     process = await _start(bench, instance, f"cordon,{_CONTROLLER}")
@@ -72,9 +73,12 @@ async def many_waits(bench: Bench) -> list[Figure]:
     query = f"WorkflowId = '{instance}/waiter/{instance}/all'"
     runs = [run async for run in bench.temporal.list_workflows(query) if run.close_time]
     what = f"{items:,} items with {limit} waiting"
+    env, one = bench.stack.env() | {"LONGWATCH_INSTANCE": instance}, f"Wait all-{limit - 1}"
+    steering = {f"{verb} {one}": 3.0 for verb in ("operations", "suspend", "resume", "abort", "retry")}
     return [
         Figure(f"A cordon beside {what}, median of {cordons}", "ms", [loaded], 2, "alone", [usual]),
-        await timed(f"operations --instance={instance}", f"with {what}", bench.stack.env()),
+        await timed("operations", f"with {what}", env),
+        *await timed_in_turn({**steering, "suspend --all": None, "resume --all": 3}, f"with {what}", env),
         Figure(f"Peak memory with {what}", "MiB", [machine.mebibytes(process.pid, peak=True)], 500),
         Figure(
             "The longest run of their key", "events", [max((r.history_length for r in runs), default=0)], 2000

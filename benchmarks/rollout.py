@@ -29,7 +29,10 @@ from benchmarks.observing import counts_by, watching
 from benchmarks.processes import Process
 from benchmarks.results import Figure, NotDone, Result, render, require
 from benchmarks.slow_network import delayed_kubeconfig
-from longwatch.local.kubelet import node
+from longwatch.controllers.rollout.rules.spec.options import APPROVED
+from longwatch.local.kubelet import PodRule, node
+from longwatch.local.kubelet.nodes import RULES
+from longwatch.local.kubelet.rules import write_rules
 from longwatch.local.ports import HOST, Ports
 from longwatch.local.stack import Stack
 from longwatch.process.errors import Misconfigured
@@ -38,7 +41,7 @@ READS = ("get", "list", "watch")
 AGENT_IMAGE = "example.invalid/agent:1.0.0"
 _ETCD_LIMIT_KIB = 1536
 _PATIENCE = 7200
-_SCENARIOS = "scaling", "latency", "status"
+_SCENARIOS = "scaling", "latency", "waits", "status"
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,14 @@ class Cluster:
         async with aiohttp.request("GET", self.metrics_url, raise_for_status=True) as answer:
             verbs = counts_by(await answer.text(), "longwatch_kube_requests_total", "verb")
         return sum(count for verb, count in verbs.items() if verb not in READS)
+
+    def connections(self) -> int:
+        return machine.connections(self.process.pid, int(self.stack.server.rpartition(":")[2]))
+
+    async def watches(self) -> int:
+        """Those of all clients, by the API server's count."""
+        async with self.api.session.get("/metrics", raise_for_status=True) as answer:
+            return counts_by(await answer.text(), "apiserver_longrunning_requests", "verb")["WATCH"]
 
     async def costs(self) -> dict[tuple[str, str], float]:
         """By name and unit, counters that only grow."""
@@ -224,6 +235,32 @@ async def _latency(form: Form, result: Result) -> None:
     ]
 
 
+async def _waits(form: Form, count: int, result: Result) -> None:
+    """Every node is in one batch, and its first stage never ends."""
+    manifests, rules = _nodes(count), write_rules([PodRule(container="tuning-*", hold=True)])
+    for manifest in manifests:
+        manifest["metadata"]["annotations"] = {RULES: rules}
+    async with _cluster(form, manifests) as cluster, watching(cluster.api, form.stages) as seen:
+        await cluster.process.passes_after(0)
+        idle, others = cluster.connections(), await cluster.watches()
+        await cluster.api.create(form.objects, form.manifest(_tuning(), {"count": count}))
+        await cluster.process.until("every first stage", lambda: len(seen.times) >= count, _PATIENCE)
+        await asyncio.sleep(30)
+        samples = []
+        # A wait looks again every 30 s.
+        for _ in range(30):
+            await asyncio.sleep(1)
+            samples.append(cluster.connections())
+        watches = await cluster.watches() - others
+        status = await timed("rollout status fleet", f"with {count:,} waiting nodes", cluster.stack.env())
+    work = f"{count:,} waiting nodes"
+    result.figures = [
+        Figure(f"{work}: further watches", "", [watches]),
+        Figure(f"{work}: connections to the API server", "", samples, None, "no rollout", [idle]),
+        status,
+    ]
+
+
 async def _status_size(form: Form, count: int, result: Result) -> None:
     """The nodes already hold five packages, since the status is at its largest when all are installed."""
     packages = {name: _package(name) for name in ("driver", "kernel", "network", "security", "tuning")}
@@ -235,6 +272,7 @@ async def _status_size(form: Form, count: int, result: Result) -> None:
         file.write_text(json.dumps(form.manifest(packages | _tuning())))
         commands = "rollout status fleet", f"rollout preview --filename={file}"
         result.figures = [await timed(command, f"at {count:,} nodes", env) for command in commands]
+        result.figures.append(await _approval(cluster, count))
     status = done["status"]
     require(status["completeNodes"] == f"{count}/{count}", "some nodes were not counted")
     for field in ("nodeState", "nodeStatus", "nodeBootIds"):
@@ -246,6 +284,15 @@ async def _status_size(form: Form, count: int, result: Result) -> None:
     result.figures += [
         Figure(f"The object at {count:,} nodes and 5 packages", "KiB", [size], _ETCD_LIMIT_KIB)
     ]
+
+
+async def _approval(cluster: Cluster, count: int) -> Figure:
+    """One more node waits for an approval. The controller is stopped, so that it can be given again."""
+    cluster.process.stop()
+    await cluster.api.create("/api/v1/nodes", node(_name(count)))
+    waiting = {"metadata": {"annotations": {"rollout.longwatch/approval": "every-batch", APPROVED: None}}}
+    withdraw = partial(cluster.api.patch, f"{cluster.form.objects}/fleet", waiting)
+    return await timed("rollout approve fleet", f"at {count:,} nodes", cluster.stack.env(), before=withdraw)
 
 
 async def _run(scenarios: Mapping[str, Callable[[Result], Awaitable[None]]]) -> list[Result]:
@@ -292,6 +339,7 @@ def main(
     scenarios = {
         "scaling": partial(_scaling, FORMS[form], small, large),
         "latency": partial(_latency, FORMS[form]),
+        "waits": partial(_waits, FORMS[form], large),
         "status": partial(_status_size, FORMS[form], status_nodes),
     }
     run_scenarios({name: scenarios[name] for name in only or scenarios}, {"Form": FORMS[form].kind})

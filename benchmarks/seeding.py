@@ -100,7 +100,8 @@ async def _until_cached(bench: Bench, kind: Kind, revision: int) -> None:
 
 
 def _prefix(kind: Kind) -> bytes:
-    folder = "minions" if kind == NODE else f"{kind.group}/{kind.plural}".lstrip("/")
+    is_custom = "." in kind.group
+    folder = "minions" if kind == NODE else f"{kind.group}/{kind.plural}" if is_custom else kind.plural
     return f"/registry/{folder}/".encode()
 
 
