@@ -39,10 +39,9 @@ OPEN = "ExecutionStatus = 'Running'"
 @pytest.fixture(scope="module")
 def stack():
     """With no cache, all parts of Temporal know of a new attribute at the same moment."""
+    uncached = servers.CACHE_SEARCH_ATTRIBUTES.replace("=false", "=true")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            servers, "CACHE_SEARCH_ATTRIBUTES", servers.CACHE_SEARCH_ATTRIBUTES.replace("=false", "=true")
-        )
+        patch.setattr(servers, "CACHE_SEARCH_ATTRIBUTES", uncached)
         with Stack() as started:
             patch.undo()
             yield started
