@@ -40,7 +40,8 @@ class RolloutWorkflow(KeyWorkflow):
         after, must_restart, states = await self._operate(survey, {n: r for n, r in revisions.items() if r})
         self.remember(KnownOperations(after.running))
         has_news = after.failed != before.failed or before.running.keys() - after.running.keys()
-        if survey.lull and not (has_news or must_restart):
+        # A pass starts at most 100 operations, and a lull would keep the next from starting the rest.
+        if survey.lull and not (has_news or must_restart or states.waiting):
             lull = survey.lull.begun(workflow.now(), survey.summary, len(states.running), len(states.failed))
             self.remember(KnownOperations(after.running, lull=lull))
         elif after.running and survey.nodes > NODES_PER_SECOND_OF_REST:

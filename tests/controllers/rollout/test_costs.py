@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from longwatch.controllers.rollout.rules.fleet import lulls
+from longwatch.workflows.key import launcher
 from tests.controllers.rollout.fleet import hold, nodewright_only, skyhook_only
 
 pytestmark = pytest.mark.slow
@@ -76,3 +77,14 @@ async def test_in_mid_batch_neither_the_fleet_nor_the_status_is_read_and_a_pause
     await fleet.direct(first)
     await demo.switch("pause", False)
     await fleet.until(lambda: demo.runs(fleet.names[1]), 30)
+
+
+@skyhook_only
+async def test_a_batch_that_one_pass_cannot_start_does_not_wait_out_a_lull(fleet, monkeypatch):
+    monkeypatch.setattr(lulls, "_SHORTEST", 3600)
+    monkeypatch.setattr(lulls, "_LONGEST", 3600)
+    monkeypatch.setattr(launcher, "_COMMANDS_PER_PASS", 2)
+    nodes = await fleet.add_nodes(11, hold("apply"))
+    demo = await fleet.create(interruptionBudget={"count": 5})
+    await fleet.harness.start(fleet.controller)
+    await fleet.until(lambda: sum(bool(demo.runs(node)) for node in nodes) == 5)
