@@ -20,8 +20,8 @@ from tests.support.processes import ROOT
 from tests.support.proxy import Proxy
 
 MONITORING = ROOT / "docs/run/monitoring.md"
-# The metrics of surge and of operations have tests of their own, since cordon has none of them.
-OURS = "longwatch_(?!surge_|operation|open_operations)"
+# The metrics of surge, operations and other clusters have tests of their own, since cordon has none of them.
+OURS = "longwatch_(?!surge_|cluster_|operation|open_operations)"
 # The tests in tests/watching see the last four move.
 MAY_STAY_AT_ZERO = {
     "longwatch_worker_blocked",
