@@ -63,7 +63,11 @@ async def _measure(built_in: _BuiltIn, bench: Bench, added: range) -> list[Figur
         await built_in.change(bench, process, number)
         seconds.append(time.perf_counter() - began)
     failed = [entry for entry in process.passes if entry["outcome"] == "failed"]
-    require(not failed, f"{len(failed)} passes failed, such as {failed[:1]}")
+    # Cloud Map's rate limits are below the pace of first passes, so some are retried later.
+    errors = [entry["message"] for entry in failed if "too many calls waiting" not in entry["message"]]
+    require(not errors, f"{len(errors)} passes failed, such as {errors[:1]}")
+    if failed:
+        bench.result.notes.append(f"{len(failed)} of {len(process.passes)} passes met a rate limit.")
     bench.stop_processes()
     among, env = f"among {added.stop:,} keys", bench.stack.env() | built_in.env
     return [
