@@ -76,8 +76,6 @@ rollout = Controller(
         Right(CLAIM, "get"),
         Right(VOLUME, "get"),
     ],
-    # A node's last write causes a pass just before its operation ends, and the next node waits this long.
-    window=timedelta(milliseconds=250),
     resync=timedelta(minutes=1),
     settings=RolloutSettings(),
 )
