@@ -35,6 +35,7 @@ def identity(crd):
 @pytest.mark.upstream
 def test_our_crds_have_the_names_scopes_versions_and_field_types_of_the_upstream_ones(pytestconfig):
     ours, theirs = {c["metadata"]["name"]: c for c in read_crds(OWN_CRDS)}, read_upstream_crds(pytestconfig)
+    del ours["fleetrollouts.fleet.longwatch"]  # No other project has this kind.
     assert ours.keys() == theirs.keys() - {"meshes.appmesh.k8s.aws"}
     # Open Cluster Management's copy of this CRD predates v1alpha2, which ours also serves.
     profiles = ours["clusterprofiles.multicluster.x-k8s.io"]["spec"]
