@@ -25,12 +25,16 @@ def installed() -> list[str]:
 
 def built_ins() -> dict[str, Controller]:
     """This imports all of them."""
-    ours = (point for point in _entry_points() if point.module.startswith("longwatch."))
+    ours = filter(_is_ours, _entry_points())
     return {point.name: _load(point) for point in sorted(ours, key=lambda point: point.name)}
 
 
 def is_built_in(name: str) -> bool:
-    return any(point.module.startswith("longwatch.") for point in _entry_points().select(name=name))
+    return any(map(_is_ours, _entry_points().select(name=name)))
+
+
+def _is_ours(point: EntryPoint) -> bool:
+    return point.module.startswith("longwatch.")
 
 
 def find_controller(name: str) -> Controller:

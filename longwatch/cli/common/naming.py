@@ -39,9 +39,11 @@ class Named:
             await self.workflow_type(client, instance)
 
     async def workflow_type(self, client: Client, instance: str) -> str:
-        """The type of any workflow that this controller has had. Fails the command if it has had none."""
+        """The type of any workflow that this controller has had. With none, only a built-in's is known."""
         if found := await known_workflow_type(client, instance, self.name):
             return found
+        if self.is_built_in:
+            return f"longwatch.{self.name}"
         raise click.ClickException(
             f"unknown controller {self.name!r}: instance {instance} has no workflow of that name; "
             f"choose {', '.join(installed())} or your own module:name"

@@ -7,7 +7,6 @@ from longwatch.client.keys import RemoteKey
 from longwatch.client.operations import RemoteOperation
 from longwatch.client.signals import signal_if_open, signal_with_start, start_and_signal
 from longwatch.client.steering import Refused
-from longwatch.client.visibility import known_workflow_type
 from longwatch.core.text import one_line
 from longwatch.core.wire.keys import Start
 
@@ -24,20 +23,15 @@ reason_option = option(
 async def send(session: Session, remote: RemoteKey, controller: Named, signal: str, reason: str) -> None:
     """Signal the key's workflow, and start it if it is not open."""
     client, instance = remote.client, remote.instance
-    if controller.is_built_in:
+    declaration, workflow_type = controller.declaration, ""
+    if controller.is_built_in or not declaration:
         if await send_if_open(session, remote, signal, reason):
             return
-        if await known_workflow_type(client, instance, controller.name) not in (
-            None,
-            f"longwatch.{controller.name}",
-        ):
-            controller = Named(controller.name)
-    if controller.declaration:
-        session.note_on_failure = in_doubt(signal)
-        await signal_with_start(client, instance, controller.declaration, remote.key, signal, reason)
-    elif not await send_if_open(session, remote, signal, reason):
         workflow_type = await controller.workflow_type(client, instance)
-        session.note_on_failure = in_doubt(signal)
+    session.note_on_failure = in_doubt(signal)
+    if declaration and workflow_type in ("", f"longwatch.{controller.name}"):
+        await signal_with_start(client, instance, declaration, remote.key, signal, reason)
+    else:
         # The workflow learns the rest of the declaration from its first step's result.
         start = Start(remote.key)
         await start_and_signal(client, instance, controller.name, workflow_type, start, signal, reason)

@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from longwatch.kube import Json, Kind, Selector, find_condition, is_terminating, key_of, labels_of
+from longwatch.kube import (
+    Json,
+    Kind,
+    Selector,
+    annotations_of,
+    find_condition,
+    is_terminating,
+    key_of,
+    labels_of,
+)
 
 OWNER = "fleet.longwatch/owner"
 _KINDS = {
@@ -74,7 +83,7 @@ def owner_of(hub_uid: str, key: str) -> str:
 
 def manifest(template: Json, owner: str, current: Json | None) -> Json:
     """The object to apply. Raises ValueError if someone else has made the current one."""
-    if current and (current["metadata"].get("annotations") or {}).get(OWNER) != owner:
+    if current and annotations_of(current).get(OWNER) != owner:
         raise ValueError(f"its object was made by someone else; annotation {OWNER}={owner} hands it over")
     metadata = template["metadata"]
     # No object has this version, so the server either creates one or answers with a conflict.
