@@ -66,9 +66,10 @@ class Surveyor:
     request: SurveyRequest
 
     async def run(self) -> Survey:
-        request, result = self.request, Survey()
+        request, result = self.request, Survey(recorded=True)
+        done_before = [(name, *each) for name, done in request.done.items() for each in done.items()]
         await at_once(
-            self._keep_done, [(name, *each) for name, done in request.done.items() for each in done.items()]
+            self._keep_done, [Attempt(request.controller, request.key, *each) for each in done_before]
         )
         states = ("running", "failed", *(["done"] if request.adopt else []))
         found = await self.store.of_key(request.controller, request.key, *states)
@@ -87,10 +88,9 @@ class Surveyor:
                     result.results.setdefault(done.operation, {})[done.item] = done.result
         return result
 
-    async def _keep_done(self, done: tuple[str, str, str]) -> None:
+    async def _keep_done(self, attempt: Attempt) -> Record:
         """Nothing says whether a done operation of 0.2.0 had a `once` step, so each counts as if it had."""
-        attempt = Attempt(self.request.controller, self.request.key, *done)
-        await self.store.change(attempt, lambda record: record or Record(attempt, state="done"))
+        return await self.store.change(attempt, lambda record: record or Record(attempt, state="done"))
 
     async def _compare(self, workflow_id: str, known: Report | None, listed: Record | None) -> list[Report]:
         """What the key should hear of one operation. Nothing if it is as the key believes."""
@@ -148,6 +148,8 @@ class Surveyor:
             state: rules.End = "done" if news == "done" else "cancelled"
             once = await unrecorded_once_steps(self.client, seen)
             record = await self._end(attempt, state, listing.error, once=once)
+        elif news == "done" and not (record or listing.recorded):
+            record = await self._keep_done(attempt)
         if known and known.news == news:
             return []
         needs_retry = bool(record and record.state == "failed" and record.needs_retry)

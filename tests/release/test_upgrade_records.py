@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 
+from longwatch.activities.survey import Surveyor
 from longwatch.client import gate
 from longwatch.client.suspensions import record_change
+from longwatch.core.wire.operations import Survey
 from longwatch.records.store import Store
 from longwatch.testing import eventually
 from tests.release.installing import source_of_0_2_0
@@ -101,3 +103,24 @@ async def test_a_once_step_that_a_last_worker_of_0_2_0_runs_gets_into_the_record
     await fleet.start()
     await fleet.stays_quiet()
     assert (await fleet.leases(), await fleet.steps("v")) == ({"v": "done"}, WHOLE)
+
+
+@pytest.mark.promise(name="upgrades")
+async def test_a_done_item_gets_its_record_though_a_worker_of_0_2_0_took_the_first_survey(
+    fleet, processes, tmp_path, monkeypatch
+):
+    async def as_0_2_0_answers(surveyor):
+        return Survey()
+
+    old = await processes.start("run", *fleet.flags, cwd=source_of_0_2_0(tmp_path))
+    await fleet.open("d")
+    await fleet.want("d")
+    await fleet.key_sees(done="d")
+    await old.terminate()
+    with monkeypatch.context() as patch:
+        patch.setattr(Surveyor, "run", as_0_2_0_answers)
+        await fleet.start()
+        await fleet.reconcile()
+        assert await fleet.leases() == {}
+    await fleet.stays_quiet()
+    assert await fleet.leases() == {"d": "done"}

@@ -337,6 +337,8 @@ class Survey:
     # For adoption: the digest of each finished item, by operation.
     done: dict[str, dict[str, str]] = field(default_factory=dict)
     results: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # False from a worker of 0.2.0, which can take a survey during a rolling update, and writes no records.
+    recorded: bool = False
 
 
 @dataclass(frozen=True)

@@ -473,7 +473,7 @@ class Launcher:
             self._controller, key, known, with_done, self._handed_over, cluster, overdue=overdue
         )
 
-    async def _survey(self, *, with_done: bool) -> None:
+    async def _survey(self, *, with_done: bool) -> Survey:
         record, adopt = self._record, self._record.surveyed_at is None
         request = self._survey_request(adopt or with_done)
         survey = decode(Survey, await self._ask(SURVEY, request, "Check on the key's operations"))
@@ -492,6 +492,7 @@ class Launcher:
         for report in survey.reports:
             if not adopt and report.news not in ("running", "stuck"):
                 self._wake(rules.receive(self._state, report))
+        return survey
 
     def _next_check(self) -> float | None:
         times = [at for ledger in self._record.ledgers.values() for _, at in ledger.taken.values()]

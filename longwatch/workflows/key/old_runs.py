@@ -32,6 +32,7 @@ from longwatch.core.wire.operations import (
     OperationStart,
     OperationStates,
     Report,
+    Survey,
     SurveyRequest,
 )
 from longwatch.workflows.key import branches, dispatch, launcher, passes, rounds, suspension
@@ -324,7 +325,11 @@ class Launcher(launcher.Launcher):
         return super()._may_drop(closed) or not self._patch.is_on
 
     async def _claim(self, operation: type[Operation[Any]], attempts: list[Attempt]) -> list[Attempt]:
-        return await super()._claim(operation, attempts) if self._patch.is_on else attempts
+        if self._patch.is_on:
+            return await super()._claim(operation, attempts)
+        # In a rolling update, a worker of 0.2.0 can take the next run of a key that has had its records.
+        self._record.recorded = False
+        return attempts
 
     async def _stand_in(self, operation: type[Operation[Any]], items: Iterable[str]) -> None:
         if self._patch.is_on:
@@ -343,11 +348,12 @@ class Launcher(launcher.Launcher):
         return has_a_reason and super()._survey_is_due(causes)
 
     def _survey_request(self, with_done: bool) -> SurveyRequest:
-        """The first survey gives records to the items that were done."""
+        """Surveys give records to the items that were done, until a worker of this release has run one."""
         done = {name: one.done for name, one in self._record.ledgers.items() if not self._record.recorded}
-        return replace(super()._survey_request(with_done), done=done)
+        return replace(super()._survey_request(with_done or bool(done)), done=done)
 
-    async def _survey(self, *, with_done: bool) -> None:
+    async def _survey(self, *, with_done: bool) -> Survey:
         has_records = self._patch.is_on
-        await super()._survey(with_done=with_done)
-        self._record.recorded = has_records
+        survey = await super()._survey(with_done=with_done)
+        self._record.recorded = has_records and (self._record.recorded or survey.recorded)
+        return survey
