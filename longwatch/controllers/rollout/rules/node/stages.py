@@ -397,7 +397,8 @@ class _Machine:
         if turn.start and holdups.NOT_CREATED in noted:
             self.holdups[holdups.NOT_CREATED] = noted[holdups.NOT_CREATED]
         last_exit = noted.get(holdups.LAST_EXIT, "")
-        edit.set_holdups(keys, self.holdups | troubles(self.view, self.live.values(), self.reboot, last_exit))
+        found = troubles(self.view, self.rollout.packages, self.live.values(), self.reboot, last_exit)
+        edit.set_holdups(keys, self.holdups | found)
         turn.drain_timed_out = is_late and edit.annotations[keys.status] != "erroring"
         edit.set_status(keys, "erroring" if is_late or self._has_failed() else "in_progress")
         edit.summarize(keys.form)
