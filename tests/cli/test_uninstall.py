@@ -43,7 +43,7 @@ from tests.cli import leaving
 from tests.controllers.cloudmap.objects import cloudmap, world  # noqa: F401
 from tests.controllers.cordon.objects import create_autoscaler, create_budget, set_cordon
 from tests.controllers.rollout.fleet import NOOP, Fleet, hold, package
-from tests.controllers.rollout.history import SKYHOOK
+from tests.controllers.rollout.history import NODEWRIGHT, SKYHOOK
 from tests.controllers.skyhook.objects import skyhook
 from tests.controllers.surge.cluster import patient_surge, shop  # noqa: F401
 from tests.controllers.surge.objects import azures_marks, count_owners, deployment, hpa, marks
@@ -178,8 +178,8 @@ async def test_it_refuses_while_workers_run_and_then_undoes_only_what_is_this_in
 
 
 @pytest.fixture
-async def rollouts(stack, kube, nodes, harness, namespace):
-    async with Fleet(stack, kube, nodes, harness, namespace, SKYHOOK) as made:
+async def rollouts(request, stack, kube, nodes, harness, namespace):
+    async with Fleet(stack, kube, nodes, harness, namespace, getattr(request, "param", SKYHOOK)) as made:
         # The command looks at every node, and so also at any that another test has left halfway.
         for node in await kube.list(NODE):
             if any(traces_on(node)):
@@ -204,13 +204,16 @@ ROLLOUT = ("uninstall", "--controllers=rollout,skyhook", "--yes", "--skip-tempor
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("rollouts", [SKYHOOK, NODEWRIGHT], ids=lambda form: form.name, indirect=True)
 async def test_it_refuses_while_a_node_is_halfway_and_releases_the_nodes_once_it_is_done(
     rollouts, kube, harness, processes
 ):
     demo, done, held = await halfway(rollouts)
     await stop_long_ago(harness, kube)
     result = await processes.run(*ROLLOUT, "--abandon-operations")
-    refused(result, f"rollout: these nodes are halfway through a rollout: {held} (Skyhook demo);")
+    refused(
+        result, f"rollout: these nodes are halfway through a rollout: {held} ({rollouts.form.name} demo);"
+    )
     assert label_for("demo") in labels_of(await kube.get(NODE, done))
 
     await rollouts.release()
@@ -222,8 +225,8 @@ async def test_it_refuses_while_a_node_is_halfway_and_releases_the_nodes_once_it
 
     await eventually(only_the_instances_lease_is_left, 60)
     await stop_long_ago(harness, kube)
-    succeeded(await processes.run(*ROLLOUT), "Skyhook demo: its packages stay installed")
-    assert not finalizers(await kube.get(SKYHOOK.kind, "demo"))
+    succeeded(await processes.run(*ROLLOUT), f"{rollouts.form.name} demo: its packages stay installed")
+    assert not finalizers(await kube.get(rollouts.form.kind, "demo"))
     for name in (done, held):
         node = await kube.get(NODE, name)
         left = [
