@@ -13,7 +13,7 @@ from longwatch.core.keys import workflow_id
 from longwatch.kube import CONFIG_MAP, Finalizer, find_condition
 from longwatch.testing import eventually
 from tests.support import temporal_data
-from tests.support.procedures import Job
+from tests.support.procedures import WAIT, Job
 from tests.support.processes import ROOT
 from tests.workflows.operations import composing
 from tests.workflows.operations.composing import Change, changes  # noqa: F401
@@ -144,6 +144,8 @@ async def test_the_condition_and_the_finalizer_hold_with_a_kill_after_their_own_
     condition = api.hold(after=True, verb="patch", resource="websites/status")
     await changes.harness.start(controller, namespaces=[changes.namespace], worker=False)
     processes.spawn(*command)
+    # The operation goes on while the pass waits for this answer. A step that the kill hit would run again.
+    await changes.state("a", "running", step=WAIT, timeout=120)
     await die_at(condition)
     await shows(site, *AT_THE_GATE, timeout=120)
 
