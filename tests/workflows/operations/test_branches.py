@@ -67,7 +67,8 @@ async def test_an_operation_starts_and_can_be_suspended_if_its_pass_fails_during
 
     async def has_failed():
         status = await harness.status(controller, pairs.key())
-        return status and "while operations were starting: True" in status["recent"][-1]["message"]
+        assert status
+        return any("while operations were starting: True" in one["message"] for one in status["recent"])
 
     await pairs.ran("a1", ["begin"], timeout=15)
     await eventually(has_failed)

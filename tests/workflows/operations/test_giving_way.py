@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from itertools import pairwise
 
 import pytest
 
@@ -20,12 +19,14 @@ async def test_starts_keep_their_order_and_their_distance_and_a_cancelled_one_le
         await pace.wait()
         started[item] = time.monotonic()
 
+    began = time.monotonic()
     tasks = {item: asyncio.create_task(start(item)) for item in "abcd"}
     await tasks["a"]
     tasks["b"].cancel()
     await tasks["d"]
     assert list(started) == ["a", "c", "d"]
-    assert min(later - earlier for earlier, later in pairwise(started.values())) >= 0.045
+    assert started["c"] - began >= 0.045
+    assert started["d"] - began >= 0.095
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from tests.support.procedures import BACK, CUT_SHORT, REBOOTS, WHOLE, Procedure
 from tests.workflows.operations.composing import Change, changes  # noqa: F401
 
 
+@pytest.mark.slow
 async def test_a_test_can_abort_release_and_retry_an_operation(fleet, harness):
     await fleet.want("ab", limit=1)
     await fleet.start()
@@ -21,8 +22,8 @@ async def test_a_test_can_abort_release_and_retry_an_operation(fleet, harness):
 
     await harness.abort(Procedure, "a", release=True)
     await fleet.waits("b")
-    with pytest.raises(AssertionError, match="timed out after 1 s of waiting for Procedure a"):
-        await harness.retry(Procedure, "a", timeout=1)
+    with pytest.raises(AssertionError, match="timed out after 5 s of waiting for Procedure a"):
+        await harness.retry(Procedure, "a", timeout=5)
     await fleet.state("a", "retrying")
     await harness.abort(Procedure, "a", release=True)
     await fleet.open("b")

@@ -19,7 +19,11 @@ async def boots_noted(fleet, item):
 async def notes_its_result(operation, job):
     boot = "none"
     try:
-        async with asyncio.timeout(1 if job.item == "timeout" else None):
+        async with asyncio.timeout(None) as limit:
+            # The test starts the clock, so that the time cannot run out before the step has begun.
+            workflow.set_signal_handler(
+                "run-out", lambda: limit.reschedule(asyncio.get_running_loop().time() + 0.01)
+            )
             boot = await operation.write(reboot, job, once=True)
             await operation.sleep(timedelta(days=1))
     except StepFailed as error:
@@ -45,6 +49,7 @@ async def test_a_cancellation_waits_for_a_once_step_and_the_item_does_not_run_ag
     await fleet.want(items, job, cancel_unwanted=True)
     for item in items:
         await fleet.ran(item, ["reboot"])
+    await fleet.handle("timeout").signal("run-out")
     await fleet.handle("aborted").signal("abort")
     await fleet.want(["aborted", "timeout"], job, cancel_unwanted=True)
     await fleet.state("unwanted", "aborting")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 
 import pytest
 from temporalio.client import WorkflowExecutionStatus
@@ -16,19 +17,36 @@ from tests.support.procedures import CUT_SHORT, WAIT, WHOLE, Procedure
 async def test_a_suspended_key_starts_nothing_and_its_operations_and_their_timeouts_stand_still(fleet):
     await fleet.start()
     await fleet.trouble("b", "begin", "hang")
-    await fleet.want("abc", {"wait": 4}, limit=2)
+    began = time.time()
+    await fleet.want("abc", {"wait": 3600}, limit=2)
     await fleet.waits("a")
     await fleet.ran("b", ["begin"])
     await fleet.key_handle().signal("suspend")
     await fleet.state("a", "suspended")
     await fleet.state("b", "suspended")
     await fleet.trouble("b", "begin", "")
+
+    async def has_stopped_waiting():
+        described = (await fleet.handle("a").describe()).raw_description
+        return not described.pending_activities and not described.HasField("pending_workflow_task")
+
+    await eventually(has_stopped_waiting)
+    most_time_used = time.time() - began
     await asyncio.sleep(4.5)
     await fleet.open("bc")
     assert [await fleet.steps(item) for item in "abc"] == [["begin"], ["begin"], []]
 
     await fleet.key_handle().signal("resume")
     await fleet.ran("b", WHOLE)
+
+    async def timeouts_of_the_wait():
+        events = (await fleet.handle("a").fetch_history()).events
+        scheduled = [event.activity_task_scheduled_event_attributes for event in events]
+        waits = [one for one in scheduled if one.activity_type.name.endswith(".gate_is_open")]
+        return len(waits) == 2 and [json.loads(one.input.payloads[0].data)["timeout"] for one in waits]
+
+    whole, left = await eventually(timeouts_of_the_wait)
+    assert 0 < whole - left <= most_time_used
     await fleet.open("a")
     await fleet.key_sees(done="abc")
     assert await fleet.steps("a") == WHOLE

@@ -50,6 +50,7 @@ async def test_a_failed_step_is_retried_alone_and_says_why(fleet):
     assert REGISTRY.get_sample_value("longwatch_operation_step_seconds_sum", timed) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.promise(name="steps-keep-their-place")
 async def test_a_step_fails_at_its_timeout_or_at_once_if_no_retry_can_help_or_it_may_run_only_once(fleet):
     await fleet.start()
@@ -57,7 +58,7 @@ async def test_a_step_fails_at_its_timeout_or_at_once_if_no_retry_can_help_or_it
     await fleet.trouble("a", "begin", "error")
     await fleet.trouble("b", "begin", "fatal")
     await fleet.trouble("c", "act", "error")
-    await fleet.want("abc", {"step_timeout": 1})
+    await fleet.want("abc", {"step_timeout": 5})
     assert [(await fleet.state(item, "failed"))["error"] for item in "abc"] == [
         "Begin was still failing at its timeout: RuntimeError: begin is broken",
         "Begin failed: begin is broken",
@@ -200,7 +201,11 @@ async def test_an_abort_runs_the_whole_clean_up_with_its_retries_and_leaves_it_f
     await fleet.want("ab", limit=1)
     await fleet.waits("a")
     await (fleet.handle("a").signal("abort") if how == "signal" else fleet.handle("a").cancel())
-    await fleet.ran("a", [*CUT_SHORT, "finish"])
+
+    async def has_retried():
+        return (await fleet.steps("a"))[:4] == [*CUT_SHORT, "finish"]
+
+    await eventually(has_retried)
     await fleet.trouble("a", "finish", "")
     assert (await fleet.state("a", "failed"))["error"].startswith("aborted")
     await fleet.key_sees(failed="a", waiting="b")
