@@ -38,12 +38,15 @@ async def follows_each_second(script, timeout=30):
     """Wait for three more passes by the timer. No tick may have two, as if missed ones were made up for."""
     since = datetime.now(UTC)
 
+    def since_then(passes):
+        return [one for one in passes if datetime.fromisoformat(one["started_at"]) > since]
+
     async def three_timed_passes():
         timed = [one for one in (await script.status(timeout=timeout))["recent"] if kinds(one) == ["timer"]]
-        return sum(datetime.fromisoformat(one["started_at"]) > since for one in timed) >= 3 and timed
+        return len(since_then(timed)) >= 3 and timed
 
     timed = await eventually(three_timed_passes, timeout)
-    assert {(one["outcome"], one["message"]) for one in timed} == {("again", "waiting")}
+    assert {(one["outcome"], one["message"]) for one in since_then(timed)} == {("again", "waiting")}
     ticks = [datetime.fromisoformat(one["started_at"]).replace(microsecond=0) for one in timed]
     assert len(set(ticks)) == len(ticks)
 
