@@ -18,6 +18,7 @@ from longwatch.client.suspensions import wake_held
 from longwatch.testing import eventually
 from tests.cli.temporal_plugins import CODEC
 from tests.support.procedures import WAIT, WHOLE, Procedure, controller
+from tests.support.suspensions import shorten_lease
 
 
 @pytest.mark.promise(name="honest-status")
@@ -63,7 +64,7 @@ async def test_replay_names_an_operation_that_would_get_stuck(fleet, harness, mo
 
 @pytest.mark.promise(name="suspension")
 async def test_suspend_all_stops_an_operation_before_its_next_step(fleet, harness, monkeypatch):
-    monkeypatch.setattr(suspensions, "LEASE", 0.5)
+    shorten_lease(monkeypatch)
     await fleet.want("x")
     await fleet.start()
     await fleet.waits("x")

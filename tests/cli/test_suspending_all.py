@@ -26,6 +26,7 @@ from longwatch.records.store import Store
 from longwatch.testing import eventually
 from tests.cli.obedient import error_line, listed_as, publish, publisher, puppet, put
 from tests.cli.temporal_plugins import CODEC
+from tests.support.suspensions import shorten_lease
 
 HOUR = timedelta(hours=1)
 other = replace(puppet, name="other")
@@ -131,7 +132,7 @@ class TwoStages(KeyWorkflow):
 async def test_a_pass_under_way_waits_before_its_next_call_even_across_runs_and_repeats_nothing(
     kube, namespace, harness, monkeypatch
 ):
-    monkeypatch.setattr(suspensions, "LEASE", 0.5)
+    shorten_lease(monkeypatch)
     controller, tickets = replace(publisher, workflow=TwoStages), []
 
     @activity.defn

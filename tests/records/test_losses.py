@@ -17,6 +17,7 @@ from longwatch.records.store import InstanceRecord, Store
 from longwatch.testing import eventually
 from tests.support import temporal_data
 from tests.support.procedures import BACK, REBOOTED, REBOOTS, controller
+from tests.support.suspensions import shorten_lease
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 STOPPED = ["begin", "finish"]
@@ -235,7 +236,7 @@ async def test_an_outage_of_the_api_server_does_not_count_towards_a_takeover(
     kube, namespace, harness, monkeypatch
 ):
     monkeypatch.setattr(gate, "TAKEOVER_AFTER", 1)
-    monkeypatch.setattr("longwatch.client.suspensions.LEASE", 0.5)
+    shorten_lease(monkeypatch)
     store = Store(kube, namespace, harness.instance)
     await store.write_instance(InstanceRecord("another", "elsewhere:7233"), "")
     second = gate.Gate(harness.client, harness.instance, store)
