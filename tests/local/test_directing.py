@@ -7,7 +7,7 @@ import pytest
 
 from longwatch.kube import NODE, POD, Kind, annotations_of, is_condition_true, is_terminating
 from longwatch.local.kubelet import PodRule
-from longwatch.local.kubelet.nodes import NOTICE_SECONDS, REBOOT
+from longwatch.local.kubelet.nodes import NOTICE_SECONDS, REBOOT, SHUTDOWN_SECONDS
 from longwatch.testing import eventually
 
 JOB = Kind("batch/v1", "Job", "jobs")
@@ -168,13 +168,21 @@ async def test_each_kind_of_reboot_shows_as_it_does_on_a_real_node(
     async def is_down():
         return annotations_of(await kube.get(NODE, work.node)).get(REBOOT, "").startswith("down")
 
+    async def pod_is_as_expected():
+        [pod] = await work.pods("agent")
+        assert (pod["status"]["phase"], *states(pod)[:1]) == (phase, agent)
+        return True
+
     rule = PodRule(container="first", reboot=True)
-    added = await nodes.add(rules=[rule], reboot_kind=kind, reboot_seconds=math.inf, shutdown_seconds=0.5)
+    added = await nodes.add(
+        rules=[rule], reboot_kind=kind, reboot_seconds=math.inf, shutdown_seconds=math.inf
+    )
     work = Work(kube, namespace, added)
     await work.pod("agent", "OnFailure")
+    await eventually(pod_is_as_expected)
+    await kube.patch(NODE, work.node, None, {"metadata": {"annotations": {SHUTDOWN_SECONDS: "0"}}})
     await eventually(is_down)
-    [pod] = await work.pods("agent")
-    assert (pod["status"]["phase"], states(pod)[0]) == (phase, agent)
+    await pod_is_as_expected()
     down = await eventually(lambda: node_is(ready, *["not-ready"] * (ready == "False")))
 
     await kube.patch(NODE, work.node, None, {"metadata": {"annotations": {NOTICE_SECONDS: "0"}}})

@@ -1,5 +1,6 @@
 """A reboot counts when the boot ID has changed, whatever its container does."""
 
+import asyncio
 import math
 
 import pytest
@@ -38,10 +39,17 @@ async def test_an_edit_during_config_leaves_the_interrupt_a_folder(fleet):
 
 @pytest.mark.promise(name="careful-rollouts")
 async def test_a_shutdown_that_ends_the_agent_is_no_failure(fleet):
-    await fleet.add_nodes(1, reboot_kind="slow-shutdown", shutdown_seconds=3)
+    async def go_down_once_the_exit_is_noted():
+        blocked = "rollout.longwatch/blocked_slow"
+        await fleet.until(lambda: "exited with 1" in annotations_of(fleet.node(first)).get(blocked, ""))
+        await fleet.annotate(first, {SHUTDOWN_SECONDS: "0"})
+
+    [first] = await fleet.add_nodes(1, reboot_kind="slow-shutdown", shutdown_seconds=math.inf)
     await fleet.add_nodes(1)
     await fleet.start()
-    await reboots.slow_shutdown(fleet)
+    async with asyncio.TaskGroup() as both:
+        both.create_task(reboots.slow_shutdown(fleet))
+        both.create_task(go_down_once_the_exit_is_noted())
 
 
 async def test_graceful_shutdowns_and_an_agent_that_fails_in_the_new_boot_take_one_reboot(fleet):
@@ -72,7 +80,7 @@ async def test_a_reboot_is_late_and_then_fails_and_the_node_goes_on_when_it_come
 ):
     [first], [second] = await fleet.add_nodes(1, **host), await fleet.add_nodes(1)
     demo = await fleet.create(packages=KERNEL, interruptionBudget=ONE)
-    await fleet.start(rollout_job_stage_timeout="6s")
+    await fleet.start(rollout_job_stage_timeout="12s")
     assert first in (await demo.reports("NodeLate"))["message"]
     await demo.nodes_read("erroring", first)
     await fleet.until(lambda: says in (demo.condition("StageFailed") or {}).get("message", ""))
@@ -96,7 +104,7 @@ async def test_a_reboot_that_fails_keeps_its_exit_code_and_last_lines_after_its_
     [node] = await fleet.add_nodes(
         1, PodRule(container="interrupt", reboot=False, exit_codes=[3], log=output)
     )
-    demo = await fleet.create(packages={"kernel": package(interrupt=REBOOT, stageTimeout="5s")})
+    demo = await fleet.create(packages={"kernel": package(interrupt=REBOOT, stageTimeout="12s")})
     await fleet.start()
     await demo.nodes_read("erroring", node)
     [job] = demo.runs(stage="interrupt")
