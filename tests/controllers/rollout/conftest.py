@@ -16,3 +16,9 @@ def form(request):
 async def fleet(stack, kube, nodes, harness, namespace, form):
     async with Fleet(stack, kube, nodes, harness, namespace, form) as made:
         yield made
+
+
+@pytest.fixture
+def _no_rechecks(monkeypatch):
+    """Only a watch wakes a wait, so a test shows that one does without setting a short time limit."""
+    monkeypatch.setattr("longwatch.activities.operation_step.RECHECK_INTERVAL", 3600)

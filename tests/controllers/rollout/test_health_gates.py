@@ -205,7 +205,9 @@ async def test_a_gate_holds_the_next_node_through_a_restart_and_none_past_its_fi
     await fleet.give_it_time()
     assert not fleet.cordoned(second)
     await set_health(fleet, storage, "True")
-    await demo.completes(40)
+    # The gate is checked every 15 s, and the next resync is much later.
+    await fleet.until(lambda: demo.runs(second), 40)
+    await demo.completes()
 
 
 @pytest.mark.slow
@@ -224,7 +226,7 @@ async def test_a_missing_right_and_a_firing_query_close_the_gates(fleet, prometh
     )
     await demo.set_option("require", None)
     assert "CephRebuilding" in (await demo.reports("BlockedByQuery"))["message"]
-    assert await demo.events("BlockedByQuery", "Warning")
+    await fleet.until(lambda: demo.events("BlockedByQuery", "Warning"))
     assert demo.runs() == []
 
     manifest = tmp_path / "demo.json"

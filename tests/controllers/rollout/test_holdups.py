@@ -35,6 +35,7 @@ async def enforce(fleet, level):
 
 
 @skyhook_only
+@pytest.mark.usefixtures("_no_rechecks")
 async def test_an_eviction_is_sent_although_its_budget_will_refuse_it(fleet):
     [node] = await fleet.add_nodes(1)
     await fleet.add_pod("broker", node)
@@ -45,7 +46,7 @@ async def test_an_eviction_is_sent_although_its_budget_will_refuse_it(fleet):
     await fleet.give_it_time()
     assert [each.status for each in proxy.seen(resource="pods/eviction")] == [429]
     await fleet.kube.delete(POD_DISRUPTION_BUDGET, "broker", fleet.apps)
-    await demo.completes(20)
+    await demo.completes()
 
 
 @nodewright_only
@@ -89,7 +90,7 @@ async def test_a_pod_that_cannot_be_created_in_mid_rollout_is_named(fleet, proce
 @nodewright_only
 async def test_a_stage_that_times_out_is_named_with_its_exit_code_and_last_lines(fleet, processes):
     await fleet.add_nodes(1, hold("apply").model_copy(update={"log": "waiting for the lock"}))
-    demo = await fleet.create(packages={"tuning": package(stageTimeout="2s")})
+    demo = await fleet.create(packages={"tuning": package(stageTimeout="6s")})
     await fleet.start(rollout_job_backoff_limit=0)
     await is_named(demo, processes, "StageFailed", "apply of tuning timed out", "143", "waiting for the lock")
 

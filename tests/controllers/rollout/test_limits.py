@@ -99,6 +99,7 @@ async def test_with_no_budget_nodes_with_pods_go_one_by_one_and_a_node_that_dies
     assert demo.batches() == [[first, empty], [second], [third]]
 
 
+@pytest.mark.usefixtures("_no_rechecks")
 async def test_a_control_plane_node_is_not_drained_if_another_goes_down_while_it_waits(fleet):
     one, two = await fleet.add_nodes(
         2, labels={"node-role.kubernetes.io/control-plane": ""}, notice_seconds=0
@@ -115,9 +116,10 @@ async def test_a_control_plane_node_is_not_drained_if_another_goes_down_while_it
     assert f"control-plane node {two} to be Ready" in (await demo.reports("NodeAtGate"))["message"]
     assert demo.runs() == []
     await fleet.nodes.set_reboot_seconds(two, 0)
-    await demo.completes(20)
+    await demo.completes()
 
 
+@pytest.mark.usefixtures("_no_rechecks")
 async def test_a_window_that_closes_before_the_first_eviction_holds_the_node(fleet):
     [node] = await fleet.add_nodes(1)
     await fleet.add_pod("training", node)
@@ -132,9 +134,10 @@ async def test_a_window_that_closes_before_the_first_eviction_holds_the_node(fle
     await fleet.give_it_time()
     assert not is_terminating(fleet.pod("web"))
     await demo.set_option("window", None)
-    await demo.completes(20)
+    await demo.completes()
 
 
+@pytest.mark.usefixtures("_no_rechecks")
 async def test_a_reboot_waits_for_the_volumes_of_evicted_pods_to_detach(fleet):
     [node] = await fleet.add_nodes(1)
     for name in ("db", "logs"):
@@ -164,7 +167,7 @@ async def test_a_reboot_waits_for_the_volumes_of_evicted_pods_to_detach(fleet):
     assert demo.stages(node) == ["apply", "config"]
     await fleet.kube.delete(VOLUME_ATTACHMENT, f"{node}-db")
     await in_use("logs")
-    await demo.completes(20)
+    await demo.completes()
 
 
 async def test_load_balancers_and_autoscalers_are_kept_away_and_what_a_person_set_stays(fleet):
