@@ -12,7 +12,7 @@ from longwatch import controllers
 from longwatch.controllers.fleet import FLEET_ROLLOUT
 from longwatch.controllers.fleet.rules.member import OWNER
 from longwatch.controllers.fleet.workflow import UpdateCluster
-from longwatch.kube import NODE, find_condition, set_condition
+from longwatch.kube import NODE, find_condition, is_condition_true, set_condition
 from longwatch.testing import eventually
 from tests.controllers.fleet.hub import PATIENCE, wave
 from tests.controllers.rollout.fleet import fail, hold
@@ -105,7 +105,7 @@ async def test_a_node_that_goes_down_in_the_soak_stops_the_run_until_a_retry(hub
     await a.nodes.set_reboot_seconds(node, 0)
 
     async def is_back():
-        return await a.nodes.reboots(node) == 2
+        return is_condition_true(await a.kube.get(NODE, node), "Ready")
 
     await eventually(is_back)
     await hub.harness.retry(UpdateCluster, hub.item("a"))
