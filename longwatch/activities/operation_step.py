@@ -203,6 +203,9 @@ class _StepActivity:
                 retries.reset()
                 watches.follow(reads)
             if time.time() >= self._deadline:
+                # A suspension stops the clock, and its news may still be on the way.
+                await self._confirmation.confirm()
+                await self._stop_if_cancelled()
                 self._give_up(error)
             await self._rest(retries.next() if error else self._every, None if error else watches.changed)
             await asyncio.sleep(next_look - time.monotonic() if self._waits else 0)

@@ -3,12 +3,15 @@
 import asyncio
 import json
 import time
+from datetime import timedelta
 
 import pytest
+from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.client import WorkflowExecutionStatus
 
 from longwatch.kube import EVENT
 from longwatch.testing import eventually
+from tests.support import procedures
 from tests.support.procedures import CUT_SHORT, WAIT, WHOLE, Procedure
 
 
@@ -50,6 +53,32 @@ async def test_a_suspended_key_starts_nothing_and_its_operations_and_their_timeo
     await fleet.open("a")
     await fleet.key_sees(done="abc")
     assert await fleet.steps("a") == WHOLE
+
+
+@pytest.mark.promise(name="suspension")
+async def test_a_wait_that_is_suspended_in_its_last_look_does_not_time_out(fleet, monkeypatch):
+    async def wait_briefly(operation, job):
+        await operation.until(procedures.gate_is_open, job, timeout=timedelta(milliseconds=1))
+
+    async def activities_are(*states):
+        pending = (await fleet.handle("a").describe()).raw_description.pending_activities
+        return tuple(each.state for each in pending) == states
+
+    async def suspend_meanwhile(_):
+        await fleet.handle("a").signal("suspend")
+        await eventually(lambda: activities_are(PendingActivityState.PENDING_ACTIVITY_STATE_CANCEL_REQUESTED))
+        return {}
+
+    monkeypatch.setitem(procedures.BODIES, "brief", wait_briefly)
+    with monkeypatch.context() as patch:
+        patch.setattr(procedures, "gates_of", suspend_meanwhile)
+        await fleet.start()
+        await fleet.want("a", {"value": "brief"})
+        await fleet.state("a", "suspended")
+        await eventually(activities_are)
+    await fleet.open("a")
+    await fleet.handle("a").signal("resume")
+    await fleet.state("a", "done")
 
 
 @pytest.mark.promise(name="suspension")
