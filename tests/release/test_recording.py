@@ -134,7 +134,7 @@ async def test_record_operations_at_each_kind_of_step(api, kube, harness, script
         await reach("suspended", item)
     await set_gate(resumed="open", retried="open")
     await signal("resumed", "resume")
-    await signal("retried", "retry")
+    await harness.retry(UsersOperation, "retried", once="repeat")
     await signal("aborted", "abort")
     await reach("done", "resumed", "retried")
     await reach("failed", "aborted")
@@ -235,6 +235,8 @@ async def test_record_a_rollout(stack, kube, nodes, harness, namespace, processe
 
     async with Fleet(stack, kube, nodes, harness, namespace, form) as fleet:
         one, two = await fleet.add_nodes(2, hold("config", "base"))
+        # A node with no protected pod would go first.
+        await fleet.add_pod("training-too", two, metadata={"labels": {"app": "training"}})
         for pod in ("training", "web"):
             await fleet.add_pod(pod, one)
         await fleet.protect("web")
@@ -263,6 +265,7 @@ async def test_record_a_rollout(stack, kube, nodes, harness, namespace, processe
         await demo.reports("AwaitingApproval")
 
         await set_options(soak="1h")
+        await kube.delete(POD, "training-too", fleet.apps)
         approval = await processes.run("rollout", "approve", "demo")
         assert approval.returncode == 0, approval.stderr
         await demo.starts(two, "config", "base")
