@@ -38,7 +38,7 @@ from longwatch.core.wire.keys import (
     StepRequest,
     StepResult,
 )
-from longwatch.kube import EVENT, Finalizer, KindMissing, Kube, KubeError
+from longwatch.kube import EVENT, Finalizer, Json, KindMissing, Kube, KubeError
 from longwatch.kube.members import Members
 from longwatch.kube.reading import Read
 from longwatch.kube.writes import Write
@@ -63,6 +63,8 @@ class StepRunner:
     search_attributes: bool = False
     # Without it, no other cluster is served.
     members: Members | None = None
+    # Is shown each Secret that a step reads.
+    on_secret: Callable[[Json], None] = lambda _: None
 
     async def run(
         self,
@@ -183,8 +185,10 @@ class StepRunner:
 
         def on_read(read: Read) -> None:
             guard.note_read()
+            for secret in read.secrets:
+                self.on_secret(secret)
             if reads is not None:
-                reads.add(placed(read))
+                reads.add(replace(placed(read), secrets=()))
 
         def before(write: Write) -> None:
             # An Event changes nothing, so a read step or a step with an old plan may post one.

@@ -1,5 +1,8 @@
-"""Hides Secret data in the body of a write, wherever it appears, so that the body can be printed."""
+"""Hides Secret data in what a dry run prints."""
 
+import base64
+import re
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -19,6 +22,42 @@ _SAFE_IN_ITS_METADATA = (
     "ownerReferences",
     "finalizers",
 )
+# A shorter value, such as a port, is hidden only where it is a word of its own.
+_SHORTEST_INSIDE_A_WORD = 6
+
+
+class SecretValues:
+    """The values of the Secrets that a pass has read or written, which it may have copied elsewhere."""
+
+    def __init__(self) -> None:
+        self._values: set[str] = set()
+
+    def note(self, secret: Json) -> None:
+        for text in _texts(secret.get("stringData")):
+            self._values |= {text.strip(), base64.b64encode(text.encode()).decode()}
+        for encoded in _texts(secret.get("data")):
+            self._values.add(encoded)
+            with suppress(ValueError):
+                self._values.add(base64.b64decode(encoded).decode().strip())
+
+    def hidden_in(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: self.hidden_in(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self.hidden_in(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        # The longest goes first, since one value can hold another.
+        found = sorted((each for each in self._values if each and each in value), key=len, reverse=True)
+        return re.sub("|".join(map(_pattern, found)), HIDDEN, value) if found else value
+
+
+def _texts(data: object) -> list[str]:
+    return [value for value in data.values() if isinstance(value, str)] if isinstance(data, dict) else []
+
+
+def _pattern(value: str) -> str:
+    return re.escape(value) if len(value) >= _SHORTEST_INSIDE_A_WORD else rf"(?<!\w){re.escape(value)}(?!\w)"
 
 
 def shown_body(write: Write) -> Any:

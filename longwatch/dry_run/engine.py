@@ -4,15 +4,16 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+import orjson
 from temporalio import workflow
 
 from longwatch.activities.runner import StepRunner
 from longwatch.core.declaration import Controller
-from longwatch.core.redaction import shown_body
+from longwatch.core.redaction import SecretValues, shown_body
 from longwatch.core.text import format_duration
 from longwatch.core.wire.keys import (
     Cause,
@@ -26,7 +27,7 @@ from longwatch.core.wire.keys import (
 )
 from longwatch.core.wire.operations import Ledger, LedgerEntry, OperationStates
 from longwatch.dry_run.offline import run_as_workflow
-from longwatch.kube import Kube
+from longwatch.kube import SECRET, Kube
 from longwatch.kube.members import Members
 from longwatch.kube.writes import Write
 from longwatch.workflows.key.engine import Dispatch
@@ -77,7 +78,10 @@ class _DryEngine:
     def __init__(self, controller: Controller, kube: Kube, members: Members | None) -> None:
         self.skipped: list[Skipped] = []
         self._controller = controller
-        self._runner = StepRunner(kube, on_skipped=self._note_write, members=members)
+        self._secrets = SecretValues()
+        self._runner = StepRunner(
+            kube, on_skipped=self._note_write, members=members, on_secret=self._secrets.note
+        )
         self._loop, self._now = asyncio.get_running_loop(), datetime.now(UTC)
         self._step: Future[StepResult] | None = None
         self._steps, self._waits = 0, Counter[str]()
@@ -98,9 +102,18 @@ class _DryEngine:
         instance = workflow_class(controller)()
         instance._dry_launcher = self
         verdict = await current.run(lambda: instance._run_round(current))
+        hide = self._secrets.hidden_in
+        # A write's description only names its object.
+        skipped = [
+            Skipped(
+                one.type, one.description if one.type == "write" else hide(one.description), hide(one.body)
+            )
+            for one in self.skipped
+        ]
+        faults = [replace(fault, message=hide(fault.message)) for fault in current.effects.faults]
         if self._unfinished or not verdict:
-            return DryRun(self.skipped, current.effects.faults, "unfinished", self._unfinished)
-        return DryRun(self.skipped, current.effects.faults, verdict.outcome, verdict.message, verdict.after)
+            return DryRun(skipped, faults, "unfinished", self._unfinished)
+        return DryRun(skipped, faults, verdict.outcome, hide(verdict.message), verdict.after)
 
     async def run_step(self, dispatch: Dispatch, request: StepRequest) -> StepResult:
         await self._count()
@@ -193,5 +206,7 @@ class _DryEngine:
     def _note_write(self, write: Write | str) -> None:
         if isinstance(write, str):
             self.skipped.append(Skipped("external", write))
-        else:
-            self.skipped.append(Skipped("write", str(write), shown_body(write)))
+            return
+        if write.kind == SECRET and isinstance(write.body, dict):
+            self._secrets.note(orjson.loads(write.encoded()))
+        self.skipped.append(Skipped("write", str(write), shown_body(write)))

@@ -27,7 +27,7 @@ from longwatch.kube.errors import (
     NotFound,
     OutOfScope,
 )
-from longwatch.kube.kinds import EVENT, NAMESPACE, POD, Json, Kind
+from longwatch.kube.kinds import EVENT, NAMESPACE, POD, SECRET, Json, Kind
 from longwatch.kube.reading import ListMemory, Read
 from longwatch.kube.refusals import REPLACED, from_status
 from longwatch.kube.resources import M, Resource, as_json, parse
@@ -134,7 +134,7 @@ class Kube:
             self._on_read(read)
             return None
         obj = reading.decode(target, content)
-        self._on_read(replace(read, version=reading.version_of(obj)))
+        self._on_read(replace(read, version=reading.version_of(obj), secrets=[obj] if kind == SECRET else ()))
         if subresource is None:
             reading.typed(kind, obj)
         return obj if model is None else parse(model, obj)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import orjson
 
 from longwatch.kube.errors import Expired, KubeError, Unreadable
-from longwatch.kube.kinds import Json, Kind
+from longwatch.kube.kinds import SECRET, Json, Kind
 from longwatch.kube.metadata import key_of
 from longwatch.kube.resources import M, parse
 from longwatch.kube.selectors import Selector, field_query
@@ -31,9 +31,9 @@ _COUNT_AFTER_PAGES = 8
 _LARGEST_PAGE = 10_000
 # A little more than the server's own limit of 60 s, so that its explanation arrives first.
 _TIMEOUT = 65.0
-# The parser stops at 1,024 levels, and the API server at 10,000.
-_DEEPEST = 1000
-_STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+# orjson stops at 1,024 levels, and the API server at 10,000.
+_DEEP = 1000
+_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]|[^\s"\[\]{},:]+', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def accept(metadata_only: bool, shape: str = "PartialObjectMetadata") -> str:
 
 
 def decode(target: Target, content: bytes) -> Json:
-    decoded = _parse(content) or _parse(_without_depths(content))
+    decoded = _parse(content) or _parse_deep(content)
     if not isinstance(decoded, dict):
         raise Unreadable(
             f"cannot {target}: the answer is not a JSON object; check that the URL is an API server's"
@@ -80,15 +80,25 @@ def _parse(content: bytes) -> object:
         return None
 
 
-def _without_depths(content: bytes) -> bytes:
-    """Replace values nested too deeply to parse with null, so that one object cannot break a whole list."""
-    kept, depth, start = [], 0, 0
-    for token in _STRING_OR_BRACKET.finditer(content):
-        if token[0] in b"[{" and (depth := depth + 1) == _DEEPEST:
-            kept += [content[start : token.start()], b"null"]
-        elif token[0] in b"]}" and (depth := depth - 1) == _DEEPEST - 1:
-            start = token.end()
-    return b"".join([*kept, content[start:]])
+def _parse_deep(content: bytes) -> object:
+    """Parse slowly what is nested too deeply for orjson, so that one object cannot break a whole list."""
+    levels: list[list[Any]] = [[]]
+    is_deep = False
+    try:
+        for token in _TOKEN.findall(content):
+            if token in (b"[", b"{"):
+                levels.append([])
+                is_deep |= len(levels) > _DEEP
+                continue
+            value = levels.pop() if token in (b"]", b"}") else orjson.loads(token)
+            if token == b"}":
+                value = dict(zip(value[::2], value[1::2], strict=True))
+            levels[-1].append(value)
+        [[whole]] = levels
+    except (ValueError, TypeError, IndexError):
+        return None
+    # This checks less than orjson, which must have had another reason to refuse a shallow answer.
+    return whole if is_deep else None
 
 
 def typed(kind: Kind, obj: Json) -> Json:
@@ -112,11 +122,13 @@ async def snapshot(
     memory = memory if cached and not metadata_only else None
     found: list[Any] = []
     keys: list[str] = []
+    secrets: list[Json] = []
 
     def take(page: Page) -> Read:
         found.extend(page.objects if model is None else [parse(model, obj) for obj in page.objects])
         keys.extend(map(key_of, page.objects if read.labels else ()))
-        return replace(read, version=page.resource_version or None, keys=keys)
+        secrets.extend(page.objects if target.kind == SECRET else ())
+        return replace(read, version=page.resource_version or None, keys=keys, secrets=secrets)
 
     if memory and (kept := memory.recall(read)):
         return found, take(kept)
@@ -228,6 +240,8 @@ class Read:
     keys: Collection[str] = field(default=(), compare=False)
     # Empty for the worker's own cluster.
     cluster: str = ""
+    # The Secrets in the answer, whose values a dry run hides.
+    secrets: Collection[Json] = field(default=(), compare=False, repr=False)
 
     @classmethod
     def of_object(cls, kind: Kind, name: str, namespace: str | None) -> "Read":
