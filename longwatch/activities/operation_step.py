@@ -67,6 +67,8 @@ _GRACE = 10.0
 _CONFIRMED_FOR_A_WRITE, _CONFIRMED_FOR_A_LOOK = 1.0, 10.0
 # About ten minutes of Temporal's retries, in which a rolling update may bring a worker that has the step.
 _ATTEMPTS_AT_AN_UNKNOWN_STEP = 66
+# Stays in a record in place of a result that does not fit, which would otherwise read as None. It is stored.
+_TOO_LARGE = "!"
 # The SDK logs no warning for such an error. An operation logs its failure once, at its end.
 _BENIGN = ApplicationErrorCategory.BENIGN
 
@@ -279,6 +281,8 @@ class _StepActivity:
         except (RPCError, KubeError, StepFailed) as error:
             return StepResult(stopped="failed", error=explain(error), permanent=is_permanent(error))
         if once and once.skip:
+            if once.result == _TOO_LARGE:
+                _fail("cannot be skipped, because its result was too large to record", timed_out=False)
             return StepResult(await results.unpack(converter, once.result))
         if not self._waits and time.time() - began_at > _CONFIRMED_FOR_A_WRITE:
             await self._confirmation.confirm()
@@ -385,10 +389,13 @@ class _StepActivity:
         listing, once = self._request.listing, self._request.once
         assert listing
         assert once
+
+        def keep(record: Record | None) -> Record | None:
+            marked = rules.with_result(record, once[0], self._begun_by, _TOO_LARGE)
+            return rules.with_result(marked, once[0], self._begun_by, result)
+
         try:
-            await self._host.store.change(
-                listing.attempt, lambda record: rules.with_result(record, once[0], self._begun_by, result)
-            )
+            await self._host.store.change(listing.attempt, keep)
         except KubeError as error:
             log.warning("could not record a result, which `retry --once skip` will lack", error=str(error))
 
