@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from longwatch import Context, OperationStates, StepFailed
-from longwatch.controllers.fleet.model import FLEET_ROLLOUT, FleetRollout, State
+from longwatch.controllers.fleet.model import FLEET_ROLLOUT, Delivery, FleetRollout, State
 from longwatch.controllers.fleet.rules import member, waves
 from longwatch.controllers.fleet.rules.member import News, Soak, Written
 from longwatch.controllers.fleet.rules.waves import Target
@@ -17,9 +17,11 @@ from longwatch.kube import (
     NODE,
     Invalid,
     Json,
+    Kind,
     KindMissing,
     Kube,
     OutOfScope,
+    is_terminating,
     parse_duration,
     set_condition,
 )
@@ -38,10 +40,12 @@ class Plan:
 
 
 async def list_profiles(kube: Kube, namespace: str | None) -> list[Json]:
+    """One that is being deleted counts as gone."""
     try:
-        return await kube.list(CLUSTER_PROFILE_V1ALPHA2, namespace, metadata_only=True)
+        profiles = await kube.list(CLUSTER_PROFILE_V1ALPHA2, namespace, metadata_only=True)
     except KindMissing:
-        return await kube.list(CLUSTER_PROFILE, namespace, metadata_only=True)
+        profiles = await kube.list(CLUSTER_PROFILE, namespace, metadata_only=True)
+    return [each for each in profiles if not is_terminating(each)]
 
 
 async def advance(ctx: Context, states: OperationStates) -> Plan | None:
@@ -60,11 +64,13 @@ async def advance(ctx: Context, states: OperationStates) -> Plan | None:
     ready = set_condition(
         stored.conditions, "Ready", is_ready, reason, status.message, now=now, observed_generation=generation
     )
-    new = status.model_dump(mode="json", by_alias=True) | {
+    new: Json = status.model_dump(mode="json", by_alias=True) | {
         "observedGeneration": generation,
         "conditions": ready,
     }
     if new != stored.model_dump(mode="json", by_alias=True):
+        # A merge patch removes an entry of a map only with a null.
+        new["deliveries"] = dict.fromkeys(stored.deliveries) | new["deliveries"]
         version = fleet.metadata.resource_version
         await ctx.kube.patch(
             FLEET_ROLLOUT,
@@ -86,18 +92,35 @@ async def deliver(ctx: Context, target: Target) -> Written | None:
     if not fleet or not waves.is_its_turn(fleet, target):
         ctx.waiting_for("its wave to be under way")
         return None
-    template, owner = fleet.spec.template, member.owner_of(await ctx.kube.cluster_uid(), ctx.key)
+    template = fleet.spec.template
     with _final():
         kind, name = member.check_template(template), template["metadata"]["name"]
+    # If Temporal has lost the operation, writing again would undo an edit or a deletion on the cluster.
+    delivery = fleet.status.deliveries.get(target.cluster)
+    if not delivery or delivery.receipt != target.receipt:
+        owner = member.owner_of(await ctx.kube.cluster_uid(), ctx.key)
+        metadata = (await _write(cluster, kind, template, owner))["metadata"]
+        delivery = Delivery(
+            receipt=target.receipt,
+            uid=metadata["uid"],
+            generation=metadata["generation"],
+            had_finalizer=bool(metadata.get("finalizers")),
+        )
+        patch = {"status": {"deliveries": {target.cluster: delivery.model_dump(by_alias=True)}}}
+        await ctx.kube.patch(FLEET_ROLLOUT, ctx.name, ctx.namespace, patch, subresource="status")
+    return Written(kind, name, delivery.uid, delivery.generation, delivery.had_finalizer)
+
+
+async def _write(cluster: Kube, kind: Kind, template: Json, owner: str) -> Json:
+    name = template["metadata"]["name"]
+    with _final():
         body = member.manifest(template, owner, current := await cluster.get(kind, name, metadata_only=True))
-        metadata = (await cluster.apply(kind, body))["metadata"]
+        written = await cluster.apply(kind, body)
     if current:
         # An apply keeps what others have added to the spec, such as a narrower selector.
         whole = [{"op": "replace", "path": "/spec", "value": template["spec"]}]
-        metadata = (await cluster.patch(kind, name, None, whole, type="json", uid=metadata["uid"]))[
-            "metadata"
-        ]
-    return Written(kind, name, metadata["uid"], metadata["generation"], bool(metadata.get("finalizers")))
+        written = await cluster.patch(kind, name, None, whole, type="json", uid=written["metadata"]["uid"])
+    return written
 
 
 async def ended(ctx: Context, target: Target, written: Written) -> News | None:

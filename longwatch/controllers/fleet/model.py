@@ -9,6 +9,7 @@ from longwatch.kube import Column, Condition, Json, Kind, Model, Resource
 FLEET_ROLLOUT = Kind("fleet.longwatch/v1alpha1", "FleetRollout", "fleetrollouts")
 
 State = Literal["complete", "running", "waiting", "awaiting-approval", "halted", "invalid"]
+ClusterState = Literal["pending", "interrupted", "running", "failed", "done"]
 
 
 class _Strict(Model):
@@ -35,7 +36,7 @@ class Spec(_Strict):
 class ClusterStatus(Model):
     name: str
     uid: str = Field(description="That of the profile. A new profile is a new cluster.")
-    state: Literal["pending", "interrupted", "running", "failed", "done"]
+    state: ClusterState
     message: str = ""
 
 
@@ -43,6 +44,13 @@ class WaveStatus(Model):
     name: str
     state: State | Literal["pending"]
     clusters: list[ClusterStatus] = Field(default_factory=list)
+
+
+class Delivery(Model):
+    receipt: str = Field(description="The run and the profile's uid.")
+    uid: str
+    generation: int
+    had_finalizer: bool
 
 
 class Status(Model):
@@ -54,6 +62,9 @@ class Status(Model):
     message: str = ""
     waves: list[WaveStatus] = Field(default_factory=list)
     left_alone: list[str] = Field(default_factory=list, description="The profiles that are in no wave.")
+    deliveries: dict[str, Delivery] = Field(
+        default_factory=dict, description="The object that was written to each cluster that is under way."
+    )
     conditions: list[Condition] = Field(default_factory=list)
 
 

@@ -98,6 +98,18 @@ spec:
                 type: array
                 items: {type: string}
                 default: []
+              deliveries:
+                description: The object that was written to each cluster that is under way.
+                type: object
+                additionalProperties:
+                  type: object
+                  required: [receipt, uid, generation, hadFinalizer]
+                  properties:
+                    receipt: {description: The run and the profile's uid., type: string}
+                    uid: {type: string}
+                    generation: {type: integer}
+                    hadFinalizer: {type: boolean}
+                default: {}
               conditions:
                 type: array
                 items:

@@ -8,9 +8,17 @@ from typing import Literal
 import orjson
 
 from longwatch import OperationStates
-from longwatch.controllers.fleet.model import ClusterStatus, FleetRollout, State, Status, Wave, WaveStatus
+from longwatch.controllers.fleet.model import (
+    ClusterState,
+    ClusterStatus,
+    FleetRollout,
+    State,
+    Status,
+    Wave,
+    WaveStatus,
+)
 from longwatch.controllers.fleet.rules.member import check_template
-from longwatch.kube import Json, Selector, by_name, is_terminating, labels_of, parse_duration
+from longwatch.kube import Json, Selector, by_name, labels_of, parse_duration
 
 APPROVED = "approved.fleet.longwatch/"
 WAITING_OUT = "Wait out a halt"
@@ -73,9 +81,7 @@ def sort_into_waves(fleet: FleetRollout, profiles: Sequence[Json]) -> dict[str, 
         for field in part.model_extra or ():
             raise ValueError(f"{getattr(part, 'name', 'the spec')} has the unknown field {field!r:.80}")
     check_template(spec.template)
-    candidates = {
-        n: p for n, p in by_name(profiles).items() if n not in spec.exclude and not is_terminating(p)
-    }
+    candidates = {name: profile for name, profile in by_name(profiles).items() if name not in spec.exclude}
     for wave in spec.waves:
         if wave.name in waves:
             raise ValueError(f"two waves are named {wave.name}")
@@ -114,7 +120,6 @@ def advance(
     fleet: FleetRollout, profiles: Sequence[Json], states: OperationStates
 ) -> tuple[Status, dict[str, Target]]:
     """The new status, and the operations that are wanted. Raises ValueError for a mistake in the spec."""
-    profiles = [each for each in profiles if not is_terminating(each)]
     members = sort_into_waves(fleet, profiles)
     if not current_run(fleet) and not (states.running or states.failed or states.waiting):
         fleet = fleet.model_copy(update={"status": _begin_again(fleet)})
@@ -122,30 +127,14 @@ def advance(
         message = "The template has changed, so the earlier run is being cancelled."
         return fleet.status.model_copy(update={"state": "running", "message": message}), {}
     targets = {name: Target(name, one["metadata"]["uid"], run) for name, one in by_name(profiles).items()}
-    # The update may be why a profile has gone, so only a person lets a cluster that has begun drop out.
-    for wave in (each for each in fleet.status.waves if each.name in members):
-        for begun in (each for each in wave.clusters if each.state not in ("pending", "done")):
-            if begun.name not in targets and begun.name not in fleet.spec.exclude:
-                members[wave.name].append(begun.name)
-                targets[begun.name] = Target(begun.name, begun.uid, run)
+    for wave, begun in _begun_and_gone(fleet, targets):
+        members[wave].append(begun.name)
+        targets[begun.name] = Target(begun.name, begun.uid, run)
     stored = {(c.name, c.uid): c.state for wave in fleet.status.waves for c in wave.clusters}
-    # Temporal has lost the waiting ones, which were under way.
-    under_way = {*states.running, *states.waiting}
-
-    def standing(name: str) -> ClusterStatus:
-        item, uid = item_of(fleet, name), targets[name].uid
-        state, message = stored.get((name, uid), "pending"), ""
-        if state == "done" or states.results.get(item) == targets[name].receipt:
-            state = "done"
-        elif item in states.failed:
-            state, message = "failed", states.failed[item]
-        elif item in under_way:
-            state, message = "running", states.stuck.get(item) or states.progress.get(item, "starting")
-        elif state != "pending":
-            state = "interrupted"
-        return ClusterStatus(name=name, uid=uid, state=state, message=message[:_LONGEST_MESSAGE])
-
-    clusters = {wave: list(map(standing, names)) for wave, names in members.items()}
+    clusters = {
+        wave: [_standing(item_of(fleet, name), targets[name], stored, states) for name in names]
+        for wave, names in members.items()
+    }
     everyone = [cluster for each in clusters.values() for cluster in each]
     current = next((wave for wave in fleet.spec.waves if not _is_done(clusters[wave.name])), None)
     state, message = _state(fleet, current, clusters)
@@ -162,7 +151,10 @@ def advance(
         found = [c.model_copy(update={"state": "running"}) if c.name in starting else c for c in found]
         return WaveStatus(name=wave.name, state=state if wave is current else other, clusters=found)
 
+    # A failed cluster loses its delivery, so that a retry writes the template again.
+    unfinished = {cluster.name for cluster in everyone if cluster.state not in ("failed", "done")}
     status = {
+        "deliveries": {name: one for name, one in fleet.status.deliveries.items() if name in unfinished},
         "state": state,
         "message": message,
         "done": f"{sum(cluster.state == 'done' for cluster in everyone)}/{len(everyone)}",
@@ -170,6 +162,34 @@ def advance(
         "left_alone": sorted(targets.keys() - {cluster.name for cluster in everyone}),
     }
     return fleet.status.model_copy(update=status), {item_of(fleet, name): targets[name] for name in wanted}
+
+
+def _begun_and_gone(fleet: FleetRollout, present: Collection[str]) -> list[tuple[str, ClusterStatus]]:
+    """The update may be why a profile has gone, so only a person lets a cluster that has begun drop out."""
+    return [
+        (wave.name, cluster)
+        for wave in fleet.status.waves
+        if any(wave.name == each.name for each in fleet.spec.waves)
+        for cluster in wave.clusters
+        if cluster.state not in ("pending", "done")
+        if cluster.name not in present and cluster.name not in fleet.spec.exclude
+    ]
+
+
+def _standing(
+    item: str, target: Target, stored: Mapping[tuple[str, str], ClusterState], states: OperationStates
+) -> ClusterStatus:
+    state, message = stored.get((target.cluster, target.uid), "pending"), ""
+    if state == "done" or states.results.get(item) == target.receipt:
+        state = "done"
+    elif item in states.failed:
+        state, message = "failed", states.failed[item]
+    # Temporal has lost the waiting ones, which were under way.
+    elif item in states.running or item in states.waiting:
+        state, message = "running", states.stuck.get(item) or states.progress.get(item, "starting")
+    elif state != "pending":
+        state = "interrupted"
+    return ClusterStatus(name=target.cluster, uid=target.uid, state=state, message=message[:_LONGEST_MESSAGE])
 
 
 def _may_halt(clusters: Iterable[ClusterStatus]) -> bool:
