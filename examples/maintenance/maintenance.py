@@ -1,12 +1,36 @@
 """Node maintenance: cordon, drain, run a Job, reboot and check each node, a few nodes at a time."""
 
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from datetime import timedelta
 
 from temporalio import workflow
 
-from longwatch import Context, Controller, Done, Gone, KeyWorkflow, Operation, Right, StepFailed, Watch
-from longwatch.kube import JOB, NODE, POD, Json, Kind, Selector, annotations_of, is_condition_true, key_of
+from longwatch import (
+    Context,
+    Controller,
+    Done,
+    Gone,
+    KeyWorkflow,
+    Leftover,
+    Operation,
+    Right,
+    Settings,
+    StepFailed,
+    Watch,
+)
+from longwatch.kube import (
+    JOB,
+    NODE,
+    POD,
+    Json,
+    Kind,
+    Kube,
+    Selector,
+    annotations_of,
+    is_condition_true,
+    key_of,
+)
 
 MAINTENANCE = Kind("example.com/v1", "Maintenance", "maintenances", namespaced=False)
 DONE, CORDONED = "example.com/maintained", "example.com/cordoned"
@@ -159,6 +183,13 @@ async def get_node(ctx: Context, task: Task) -> Json:
     return node
 
 
+async def leftovers(kube: Kube, settings: Settings) -> AsyncIterator[Leftover]:
+    # Its operation ran no clean-up, so only a person can tell whether the node is fit for work.
+    for node in await kube.list(NODE, metadata_only=True):
+        if CORDONED in annotations_of(node):
+            yield Leftover(f"the cordon of node {key_of(node)}; check the node, and uncordon it")
+
+
 controller = Controller(
     "maintenance",
     watches=[
@@ -167,6 +198,7 @@ controller = Controller(
     ],
     workflow=MaintenanceWorkflow,
     operations=[Maintain],
+    leftovers=leftovers,
     steps=[nodes_due, approved, cordon, drained, job_succeeded, reboot, is_back, mark_done, uncordon],
     rights=[
         Right(MAINTENANCE, "get"),

@@ -1,5 +1,6 @@
 """A PostgreSQL operator: minor upgrades with rollback, a switchover and a failover."""
 
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -7,8 +8,20 @@ from functools import partial
 
 from temporalio import workflow
 
-from longwatch import Again, Context, Controller, Gone, KeyWorkflow, Operation, Right, StepFailed, Watch
-from longwatch.kube import NODE, Finalizer, Json, Kind
+from longwatch import (
+    Again,
+    Context,
+    Controller,
+    Gone,
+    KeyWorkflow,
+    Leftover,
+    Operation,
+    Right,
+    Settings,
+    StepFailed,
+    Watch,
+)
+from longwatch.kube import NODE, Finalizer, Json, Kind, KindMissing, Kube, key_of, remove_finalizer
 
 with workflow.unsafe.imports_passed_through():
     from servers import Cluster, CommandFailed, Server, servers_on_disk
@@ -204,11 +217,19 @@ async def promote(ctx: Context, cluster: Cluster, successor: Server) -> None:
     await ctx.external(f"promote {successor.name}", successor.promote)
 
 
+async def leftovers(kube: Kube, settings: Settings) -> AsyncIterator[Leftover]:
+    with suppress(KindMissing):
+        for obj in filter(FINALIZER.is_on, await kube.list(PG_CLUSTER)):
+            undo = partial(remove_finalizer, kube, PG_CLUSTER, obj, FINALIZER.name)
+            yield Leftover(f"PgCluster {key_of(obj)}: remove the finalizer; its servers keep running", undo)
+
+
 clusters = Controller(
     "pg-clusters",
     watches=[Watch(PG_CLUSTER, fields=["spec"])],
     workflow=ClusterWorkflow,
     operations=[Create, Upgrade, Failover],
+    leftovers=leftovers,
     rights=[
         Right(PG_CLUSTER, "get patch"),
         Right(PG_CLUSTER, "patch", subresource="status"),

@@ -1,8 +1,11 @@
 """An operator. Each Website gets a Deployment, a Service, and an entry in its namespace's directory."""
 
+from collections.abc import AsyncIterator
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 
-from longwatch import Context, Controller, Done, Gone, Outcome, Right, Watch
+from longwatch import Context, Controller, Done, Gone, Leftover, Outcome, Right, Settings, Watch
 from longwatch.kube import (
     CONFIG_MAP,
     DEPLOYMENT,
@@ -11,10 +14,14 @@ from longwatch.kube import (
     Finalizer,
     Json,
     Kind,
+    KindMissing,
+    Kube,
     Model,
     Resource,
+    key_of,
     owner_reference,
     parse,
+    remove_finalizer,
     set_condition,
 )
 
@@ -116,6 +123,13 @@ def deployment_spec(site: Website) -> Json:
     }
 
 
+async def leftovers(kube: Kube, settings: Settings) -> AsyncIterator[Leftover]:
+    with suppress(KindMissing):
+        for site in filter(FINALIZER.is_on, await kube.list(WEBSITE)):
+            undo = partial(remove_finalizer, kube, WEBSITE, site, FINALIZER.name)
+            yield Leftover(f"Website {key_of(site)}: remove the finalizer", undo)
+
+
 controller = Controller(
     "website",
     watches=[
@@ -124,6 +138,7 @@ controller = Controller(
         Watch(SERVICE, owner=WEBSITE),
     ],
     reconcile=reconcile,
+    leftovers=leftovers,
     rights=[
         Right(WEBSITE, "get patch"),
         Right(WEBSITE, "patch", subresource="status"),
