@@ -210,7 +210,7 @@ tests:
           - exp_labels: {severity: warning, job: longwatch-metrics, cause: terminated}
             exp_annotations:
               summary: Workflows were lost and started again.
-              description: Their keys are no longer suspended, and have forgotten what they remembered.
+              description: Their keys keep their suspensions and records, and have forgotten all else.
       - {alertname: LongwatchWorkflowsLost, eval_time: 45m}
       - alertname: LongwatchSlow
         eval_time: 20m

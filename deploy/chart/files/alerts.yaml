@@ -137,7 +137,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Workflows were lost and started again.
-          description: Their keys are no longer suspended, and have forgotten what they remembered.
+          description: Their keys keep their suspensions and records, and have forgotten all else.
 
       - alert: LongwatchSlow
         expr: >-
