@@ -2,7 +2,6 @@
 
 import threading
 from dataclasses import dataclass
-from itertools import islice
 
 from temporalio import workflow
 
@@ -40,10 +39,9 @@ async def keep_noting() -> None:
                 del _positions[next(iter(_positions))]
 
 
-def latest_first(task_queue: str, most: int = _MOST) -> list[Position]:
+def latest_first(task_queue: str) -> list[Position]:
     with _lock:
-        ours = (one for one in reversed(_positions.values()) if one.task_queue == task_queue)
-        return list(islice(ours, most))
+        return [one for one in reversed(_positions.values()) if one.task_queue == task_queue]
 
 
 def forget(position: Position) -> None:

@@ -375,7 +375,7 @@ class ForgetRequest:
     controller: str
     key: str
     cluster: str
-    # Ledgers that have no workflow to end them.
+    # Attempts that have no workflow to end them.
     closed: list[Attempt] = field(default_factory=list)
     # Done items that are no longer wanted, by operation. None stands for all of the key's.
     done: dict[str, list[str]] | None = field(default_factory=dict)
