@@ -1,4 +1,4 @@
-# From the top of the checkout: docker build -f deploy/Dockerfile -t REGISTRY/longwatch:0.2.0 .
+# From the top of the checkout: docker build -f deploy/Dockerfile -t REGISTRY/longwatch:0.3.0 .
 ARG PYTHON_IMAGE=python:3.13-slim
 
 FROM ${PYTHON_IMAGE} AS build

@@ -50,7 +50,6 @@ ADDED_IN = {
     "0.2.0": [controllers.rollout, OPERATING],
     "0.3.0": [controllers.fleet, COMPOSING],
 }
-CONTROLLERS = [controller for added in ADDED_IN.values() for controller in added]
 VERSIONS = sorted(folder.name for folder in HISTORIES.iterdir())
 FILES = sorted(HISTORIES.glob("*/*.json"))
 assert FILES
@@ -100,7 +99,7 @@ async def replay(path, chosen):
 
 def test_this_version_has_recorded_histories():
     assert VERSION in VERSIONS, f"run `make histories`, and commit tests/release/histories/{VERSION}"
-    assert {each.name for each in CONTROLLERS} >= set(controllers.__all__)
+    assert {each.name for each in controllers_of(VERSION)} >= set(controllers.__all__)
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
