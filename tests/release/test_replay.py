@@ -50,6 +50,7 @@ ADDED_IN = {
     "0.2.0": [controllers.rollout, OPERATING],
     "0.3.0": [controllers.fleet, COMPOSING],
 }
+CONTROLLERS = [controller for added in ADDED_IN.values() for controller in added]
 VERSIONS = sorted(folder.name for folder in HISTORIES.iterdir())
 FILES = sorted(HISTORIES.glob("*/*.json"))
 assert FILES
