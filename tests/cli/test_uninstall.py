@@ -55,11 +55,14 @@ OWN = "--controllers=tests.cli.leaving:controller"
 
 
 async def stop_long_ago(harness, kube):
-    """Stop the instance and date back every instance's Lease, which spares the command its watch on them."""
+    """Stop the instance and date its Lease back, which spares the command its watch. Other tests' go."""
     await harness.stop()
+    own = Store(kube, "default", harness.instance).name
     for lease in await kube.list(LEASE, labels=f"{INSTANCE},!{KEY}"):
         name, namespace = lease["metadata"]["name"], lease["metadata"]["namespace"]
         await kube.patch(LEASE, name, namespace, {"spec": {"renewTime": "2020-01-01T00:00:00.000000Z"}})
+        if name != own:
+            await kube.delete(LEASE, name, namespace)
 
 
 async def leases_of(harness, kube):
@@ -360,6 +363,19 @@ async def test_flags_that_name_another_installation_change_nothing(api, kube, ha
     ):
         refused(await processes.run(*right, *flags), cause)
     assert not api.writes + api.seen(verb="write", records=True)
+
+
+@pytest.mark.slow
+async def test_a_misspelt_name_does_not_undo_a_stopped_instances_work(kube, harness, processes, namespace):
+    await add_finalized(kube, namespace, "one")
+    await harness.start(leaving.controller, namespaces=[namespace])
+    [lease] = await eventually(lambda: leases_of(harness, kube))
+    await stop_long_ago(harness, kube)
+    result = await processes.run(
+        "uninstall", OWN, f"--namespaces={namespace}", "--yes", "--instance=misspelt"
+    )
+    refused(result, f"check --instance against the Lease default/{lease['metadata']['name']}")
+    assert leaving.FINALIZER.is_on(await kube.get(CONFIG_MAP, "one", namespace))
 
 
 @pytest.mark.slow

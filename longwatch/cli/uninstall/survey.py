@@ -61,6 +61,12 @@ async def take_survey(installation: Installation, watched: Mapping[str, Json] | 
         survey.workflows.append(Leftover(description, partial(end_workflows, client, instance, runs)))
         if installation.own_lease not in survey.leases:
             survey.obstacles += await workers_with_no_lease(client, instance)
+    has_work = any(each.undo for leftovers in survey.controllers.values() for each in leftovers)
+    if has_work and not runs and survey.leases and installation.own_lease not in survey.leases:
+        survey.obstacles.append(
+            f"instance {instance} has no Lease and no workflow, and another one ran these controllers here; "
+            f"check --instance against the Lease {min(survey.leases)}"
+        )
     records = await installation.store.of_instance("running", "failed", "done", "cancelled")
     survey.records += [_forgetting(installation, record) for record in records]
     if lease := survey.leases.get(installation.own_lease):
