@@ -262,8 +262,9 @@ class Steps:
             # author's `finally` blocks, whose steps must not start.
             self._is_discarded = True
             raise
-        except Exception:
-            outcome = "failed"
+        except Exception as error:
+            # A wait can be meant to time out, as a soak is.
+            outcome = "timed out" if isinstance(error, StepFailed) and error.timed_out else "failed"
             raise
         finally:
             self._under_way.remove(step)

@@ -232,7 +232,7 @@ async def test_a_failure_keeps_its_first_error_and_its_finished_steps(fleet, har
     assert error == "the original error; then Roll back timed out waiting for the gate of a"
     await fleet.key_sees(failed="a")
     steps = (await fleet.handle("a").query("status"))["steps"]
-    assert [(step["step"], step["outcome"]) for step in steps] == [("Begin", "done"), ("Roll back", "failed")]
+    assert [f"{step['step']}: {step['outcome']}" for step in steps] == ["Begin: done", "Roll back: timed out"]
 
 
 def block(depth):
