@@ -68,7 +68,8 @@ def new(name: str, group: str, operation: bool) -> None:
     except OSError as error:
         raise click.ClickException(f"cannot write {folder}: {error.strerror}") from None
     say(
-        f"Wrote {folder}/. Its README.md says how to run and deploy it. To test it:",
+        f"Wrote {folder}/. Its README.md says how to run and deploy it.",
+        "To test it, with Longwatch's extra `testing` installed:",
         "",
         f"  cd {folder} && pytest",
     )

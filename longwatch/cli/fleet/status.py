@@ -138,7 +138,9 @@ async def _progress(kube: Kube, fleet: FleetRollout) -> Progress:
 
 def _news(found: Progress) -> str:
     clusters = (cluster for wave in found.waves for cluster in wave["clusters"])
-    busy = (f"{each['name']}: {each['message']}" for each in clusters if each["state"] == "running")
+    busy = (
+        f"{each['name']}: {each['message'] or 'starting'}" for each in clusters if each["state"] == "running"
+    )
     return found.warning or f"{found.message} {some_of(busy, 2)}"
 
 

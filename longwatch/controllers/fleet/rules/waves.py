@@ -224,5 +224,7 @@ def _state(
     empty = "".join(f" Wave {name} selects no cluster." for name, each in clusters.items() if not each)
     key, run = APPROVED + wave.name, current_run(fleet)
     if wave.approval and fleet.metadata.annotations.get(key) != run:
-        return "awaiting-approval", f"Wave {wave.name} needs approval: the annotation {key}={run}.{empty}"
+        command = f"longwatch fleet approve {fleet.metadata.namespace}/{fleet.metadata.name}"
+        how = f"run `{command}`, or add the annotation {key}={run}"
+        return "awaiting-approval", f"Wave {wave.name} needs approval: {how}.{empty}"
     return "running", f"Wave {wave.name} is under way.{empty}"
