@@ -16,7 +16,7 @@ from longwatch.kube import LEASE
 from longwatch.records.store import InstanceRecord, Store
 from longwatch.testing import eventually
 from tests.support import temporal_data
-from tests.support.procedures import BACK, REBOOTED, REBOOTS, controller
+from tests.support.procedures import BACK, REBOOTED, REBOOTS
 from tests.support.suspensions import shorten_lease
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
@@ -27,13 +27,13 @@ async def suspend(fleet, key="a"):
     await fleet.key_handle(key).signal("suspend")
 
     async def is_recorded():
-        return (await fleet.harness.status(controller, fleet.key(key)))["suspension_recorded"]
+        return (await fleet.status(key))["suspension_recorded"]
 
     await eventually(is_recorded)
 
 
 async def is_suspended(fleet, key="a"):
-    status = await fleet.harness.status(controller, fleet.key(key))
+    status = await fleet.status(key)
     return status and status["state"] == "suspended"
 
 

@@ -24,7 +24,7 @@ from tests.controllers.rollout.fleet import REBOOT, Fleet, package
 from tests.controllers.rollout.history import NODEWRIGHT, SKYHOOK
 from tests.soak.seeds import seeds
 from tests.support import temporal_data
-from tests.support.procedures import BACK, REBOOTS, WAIT, WANTS, Procedures, controller
+from tests.support.procedures import BACK, REBOOTS, WAIT, WANTS, Procedures
 
 HOSTS = {"a": "abcdefgh", "b": "ijklmnop", "c": "qrstuvwx"}
 # The hosts that are added while a worker is frozen.
@@ -272,7 +272,7 @@ class World:
         return reboots
 
     async def states(self, key):
-        status = await self.fleet.harness.status(controller, self.hosts.key(key))
+        status = await self.hosts.status(key)
         assert status
         assert status["details"]
         return status["details"]
@@ -290,7 +290,7 @@ class World:
 
     async def resume_the_key(self):
         """A run that a restore has set back is replaced, and stays suspended if it was resumed just then."""
-        status = await self.fleet.harness.status(controller, self.hosts.key(self.suspended_key))
+        status = await self.hosts.status(self.suspended_key)
         if status and status["state"] == "suspended":
             with suppress(RPCError):
                 await self.hosts.key_handle(self.suspended_key).signal("resume")

@@ -14,6 +14,7 @@ import pytest
 from temporalio import workflow
 
 from longwatch import Context, Controller, Done, Gone, KeyWorkflow, Operation, Right, StepFailed, Watch
+from longwatch.client.keys import Stuck
 from longwatch.core.keys import workflow_id
 from longwatch.core.wire.operations import operation_id
 from longwatch.kube import CONFIG_MAP, labels_of
@@ -213,11 +214,18 @@ class Procedures:
         for item in items:
             await self.state(item, "running", step=WAIT)
 
+    async def status(self, key="a"):
+        """For use in `eventually`. A run that a restore has set back is stuck until it is replaced."""
+        try:
+            return await self.harness.status(controller, self.key(key))
+        except Stuck as error:
+            raise AssertionError(error) from error
+
     async def key_sees(self, key="a", timeout=30, **wanted):
         """The key's status, once `operate` has returned these items, given as strings of letters."""
 
         async def reached():
-            status = await self.harness.status(controller, self.key(key))
+            status = await self.status(key)
             assert status
             assert {state: "".join(status["details"].get(state, "?")) for state in wanted} == wanted, status
             return status
