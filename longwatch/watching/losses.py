@@ -49,7 +49,7 @@ class LossDetector:
     def __init__(self, client: Client, instance: str, sweepers: Sequence[Sweeper]) -> None:
         self._client, self._instance, self._sweepers = client, instance, sweepers
         self._samples: list[_Sample] = []
-        self._last_signalled = ""
+        self._last_signalled, self._rollbacks = "", 0
         self._signalled = asyncio.Event()
         self._checked_at = datetime.now(UTC)
         self._ended_runs: set[str] = set()
@@ -73,15 +73,18 @@ class LossDetector:
     async def _sample_signalled_runs(self) -> None:
         while await self._signalled.wait():
             self._signalled.clear()
+            # The periodic check may report a loss while this call waits for Temporal.
+            rollbacks = self._rollbacks
             try:
                 sample = await self._describe(self._last_signalled)
             except RPCError:
                 # The periodic checks log the outage.
-                self._signalled.set()
+                if rollbacks == self._rollbacks:
+                    self._signalled.set()
             else:
                 if sample:
                     self._samples.append(sample)
-                else:
+                elif rollbacks == self._rollbacks:
                     self._report_rollback()
             await asyncio.sleep(_SAMPLE_INTERVAL)
 
@@ -110,6 +113,7 @@ class LossDetector:
                 break
 
     def _report_rollback(self) -> None:
+        self._rollbacks += 1
         self._samples.clear()
         self._signalled.clear()
         metrics.LOSSES.labels("rolled_back").inc()

@@ -68,6 +68,24 @@ async def test_every_key_comes_back_after_temporal_is_restored_or_wiped(stack, s
             assert len(warnings(logs)) == lost("rolled_back") - before == number
 
 
+async def test_a_loss_that_both_checks_find_counts_once(harness, monkeypatch):
+    detector, before = losses.LossDetector(harness.client, harness.instance, []), lost("rolled_back")
+    describe, answered = detector._describe, asyncio.Event()
+
+    async def lose_the_race(workflow_id):
+        found = await describe(workflow_id)
+        detector._report_rollback()
+        answered.set()
+        return found
+
+    monkeypatch.setattr(detector, "_describe", lose_the_race)
+    detector.note_signal("lost", "a")
+    sampling = asyncio.create_task(detector._sample_signalled_runs())
+    await answered.wait()
+    sampling.cancel()
+    assert lost("rolled_back") - before == 1
+
+
 @pytest.mark.promise(name="every-change")
 async def test_a_change_is_served_after_etcd_is_restored_from_a_snapshot(stack, kube, script, tmp_path):
     data, snapshot = stack.directory / "etcd", tmp_path / "etcd"
