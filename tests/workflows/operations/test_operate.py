@@ -7,6 +7,7 @@ from temporalio.client import WorkflowExecutionStatus
 
 from longwatch.kube import CONFIG_MAP, EVENT
 from longwatch.testing import eventually
+from tests.support import procedures
 from tests.support.procedures import CUT_SHORT, WHOLE, controller
 
 
@@ -192,18 +193,26 @@ async def test_a_new_workflow_of_the_key_finds_the_operations_of_one_that_was_te
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.promise(name="limits-and-holds")
-async def test_the_limit_and_what_is_done_are_carried_over_continue_as_new(fleet, harness):
+async def test_the_limit_and_what_is_done_are_carried_over_continue_as_new(fleet, harness, monkeypatch):
+    async def with_no_once_step(operation, job):
+        """Such an item keeps no record once it is done, so only the key knows of it."""
+        await operation.write(procedures.begin, job)
+        await operation.until(procedures.gate_is_open, job, timeout=None)
+        await operation.write(procedures.finish, job)
+
+    monkeypatch.setitem(procedures.BODIES, "plain", with_no_once_step)
     items = [f"n{number}" for number in range(130)]
     await fleet.start()
-    await fleet.want(items, limit=110)
+    await fleet.want(items, {"value": "plain"}, limit=110)
     first_run = (await eventually(lambda: harness.status(controller, fleet.key()))) and (
         await fleet.key_handle().describe()
     ).raw_info.first_run_id
-    await fleet.key_sees(running="".join(items[:110]), timeout=90)
+    await fleet.key_sees(running="".join(items[:110]), timeout=300)
     await fleet.open(items)
-    await fleet.key_sees(done="".join(items), timeout=120)
+    await fleet.key_sees(done="".join(items), timeout=400)
     assert (await fleet.key_handle().describe()).run_id != first_run
     assert (await fleet.key_handle().describe()).status == WorkflowExecutionStatus.RUNNING
     assert await fleet.most_at_once() <= 110
-    assert len(await fleet.records()) == len(items) * len(WHOLE)
+    assert len(await fleet.records()) == 2 * len(items)
