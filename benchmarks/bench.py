@@ -1,10 +1,8 @@
 """One local stack, the processes under test on it, and the accounts of a measured turn."""
 
 import asyncio
-import compileall
 import itertools
 import os
-import shutil
 import sys
 import time
 from collections import Counter
@@ -21,14 +19,13 @@ from benchmarks import machine
 from benchmarks.bare import Api, each
 from benchmarks.observing import counts_by
 from benchmarks.processes import Process
-from benchmarks.results import Result, require
+from benchmarks.results import Result
 from longwatch.kube import Kind
 from longwatch.local.stack import Stack
-from longwatch.process.children import run
 
 Made = TypeVar("Made")
 
-_ROOT, _RELEASE = Path(__file__).parent.parent, "d987844"
+_ROOT = Path(__file__).parent.parent
 _SERVERS = {"Temporal": "temporal", "API server": "kube-apiserver", "etcd": "etcd"}
 _WRITES = ("POST", "PUT", "PATCH", "APPLY", "DELETE")
 _QUIET_CORES, _QUIET_FOR, _QUIET_PATIENCE = 0.15, 0.3, 30
@@ -71,15 +68,10 @@ class Bench:
             self._made[make] = await make(self)
         return cast(Made, self._made[make])
 
-    async def longwatch(
-        self, verb: str, controllers: str, instance: str, *, released: bool = False, **env: str
-    ) -> Process:
-        """`released` runs 0.1.0 in place of this checkout."""
+    async def longwatch(self, verb: str, controllers: str, instance: str, **env: str) -> Process:
         name = "Longwatch" if verb == "run" else verb
         arguments = ["longwatch", verb, "--controllers", controllers, "--instance", instance]
-        process = self._launch(
-            name, arguments, env, await self.once(_check_out_release) if released else _ROOT
-        )
+        process = self._launch(name, arguments, env)
         if self.options.profile and self.options.py_spy:
             await asyncio.sleep(0.2)  # py-spy gives up on an interpreter that has not started yet.
             file = self.options.profile / f"{self.unique(f'{self.result.scenario}-{verb}')}.folded"
@@ -142,10 +134,10 @@ class Bench:
             text = await answer.text()
         return counts_by(text, "service_requests", "operation", service_name="frontend", namespace="default")
 
-    def _launch(self, name: str, arguments: list[str], env: dict[str, str], folder: Path = _ROOT) -> Process:
+    def _launch(self, name: str, arguments: list[str], env: dict[str, str]) -> Process:
         log = self.stack.directory / f"{self.unique(name)}.log"
         self.processes.append(
-            Process(name, [sys.executable, "-m", *arguments], self.stack.env() | env, log, folder)
+            Process(name, [sys.executable, "-m", *arguments], self.stack.env() | env, log, _ROOT)
         )
         return self.processes[-1]
 
@@ -155,17 +147,6 @@ class Bench:
         for process in self.processes:
             seconds.update({process.name: process.cpu_seconds()})
         return seconds
-
-
-async def _check_out_release(bench: Bench) -> Path:
-    archive = bench.stack.directory / "release.tar"
-    done = run(
-        ["git", "-C", str(_ROOT), "archive", f"--output={archive}", _RELEASE], env=os.environ, timeout=60
-    )
-    require(done.returncode == 0, f"0.1.0 is commit {_RELEASE}, which this clone lacks: {done.stderr}")
-    shutil.unpack_archive(archive, archive.with_suffix(""))
-    compileall.compile_dir(archive.with_suffix(""), quiet=1)
-    return archive.with_suffix("")
 
 
 @asynccontextmanager

@@ -13,24 +13,21 @@ from longwatch.kube import CONFIG_MAP
 
 async def cpu_per_pass(bench: Bench) -> list[Figure]:
     count = bench.scaled(300)
-    samples: dict[str, list[float]] = {"Longwatch": [], "0.1.0": [], "bare": []}
+    samples: dict[str, list[float]] = {"Longwatch": [], "bare": []}
     for side in samples:
         samples[side] = await _writing_passes(bench, side, count)
     work = f"Worker CPU for a writing pass, over {count}"
-    return [
-        Figure(work, "ms", samples["Longwatch"], None, "0.1.0", samples["0.1.0"]),
-        Figure("The same", "ms", samples["Longwatch"], None, "a bare Temporal program", samples["bare"]),
-    ]
+    return [Figure(work, "ms", samples["Longwatch"], None, "a bare Temporal program", samples["bare"])]
 
 
 async def _writing_passes(bench: Bench, side: str, count: int) -> list[float]:
     await remove_all(bench, CONFIG_MAP)
-    instance, released = bench.unique("cpu"), side == "0.1.0"
-    watcher = await bench.longwatch("watcher", MIRROR, instance, released=released)
+    instance = bench.unique("cpu")
+    watcher = await bench.longwatch("watcher", MIRROR, instance)
     worker = (
         bench.bare("mirror", instance)
         if side == "bare"
-        else await bench.longwatch("worker", MIRROR, instance, released=released)
+        else await bench.longwatch("worker", MIRROR, instance)
     )
     await asyncio.gather(watcher.ready(), worker.ready())
     async with mirrored(bench) as written:
